@@ -1,0 +1,69 @@
+//! What an origin says about a name.
+
+use std::ffi::OsString;
+use std::time::SystemTime;
+
+/// The type of a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    /// A regular file or an object.
+    File,
+    /// A directory or a prefix.
+    Directory,
+    /// A symbolic link.
+    Symlink,
+    /// A named pipe.
+    Fifo,
+    /// A Unix socket.
+    Socket,
+    /// A character device.
+    CharDevice,
+    /// A block device.
+    BlockDevice,
+}
+
+/// Identifies a file's content: a generation, an ETag, or inode + size + mtime + ctime. Opaque and short.
+///
+/// Equal versions of one path have equal bytes. So a file that changed too recently for its timestamps to
+/// show a further change gets a version that no later `stat` or `list` repeats.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Version(pub Box<[u8]>);
+
+/// What a directory origin keeps of a file and a bucket does not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ownership {
+    /// The permission bits, with set-id and sticky.
+    pub mode: u16,
+    /// The owner.
+    pub uid: u32,
+    /// The group.
+    pub gid: u32,
+    /// The number of hard links.
+    pub links: u32,
+    /// The same for the hard links of one file, and different for all others.
+    pub inode: u64,
+}
+
+/// A file's attributes at one moment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Attr {
+    /// The type.
+    pub kind: Kind,
+    /// The length in bytes; of a symlink, that of its target.
+    pub size: u64,
+    /// When the content last changed.
+    pub modified: SystemTime,
+    /// The content's identity; empty for a directory.
+    pub version: Version,
+    /// `None` on a bucket.
+    pub ownership: Option<Ownership>,
+}
+
+/// One name in a directory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    /// A single path component.
+    pub name: OsString,
+    /// What [`Origin::stat`](crate::Origin::stat) would say of it.
+    pub attr: Attr,
+}
