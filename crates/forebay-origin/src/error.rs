@@ -28,6 +28,15 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn refused(errno: Errno, message: impl Into<String>) -> Self {
+        Self::Refused { errno, message: message.into() }
+    }
+
+    /// For a file that was known by its version, to be gone is to have changed.
+    pub(crate) fn gone_is_changed(self) -> Self {
+        if self == Self::NotFound { Self::Changed } else { self }
+    }
+
     /// What a program should be told.
     pub fn errno(&self) -> Errno {
         match self {
@@ -36,5 +45,40 @@ impl Error {
             Self::Unavailable(_) => Errno::IO,
             Self::Refused { errno, .. } => *errno,
         }
+    }
+}
+
+impl From<Errno> for Error {
+    fn from(errno: Errno) -> Self {
+        match errno {
+            Errno::NOENT => Self::NotFound,
+            // What network file systems answer while their server is away, and a process short of resources.
+            Errno::IO
+            | Errno::STALE
+            | Errno::AGAIN
+            | Errno::INTR
+            | Errno::TIMEDOUT
+            | Errno::NOTCONN
+            | Errno::SHUTDOWN
+            | Errno::CONNABORTED
+            | Errno::CONNREFUSED
+            | Errno::CONNRESET
+            | Errno::HOSTDOWN
+            | Errno::HOSTUNREACH
+            | Errno::NETDOWN
+            | Errno::NETUNREACH
+            | Errno::NOMEM
+            | Errno::MFILE
+            | Errno::NFILE => Self::Unavailable(format!("the origin's file system failed: {errno}")),
+            Errno::NOSPC => Self::refused(errno, "the origin is full: free some space there"),
+            Errno::DQUOT => Self::refused(errno, "the quota at the origin is used up: free some space or files there"),
+            _ => Self::refused(errno, errno.to_string()),
+        }
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Errno::from_io_error(&error).map_or_else(|| Self::Unavailable(error.to_string()), Self::from)
     }
 }

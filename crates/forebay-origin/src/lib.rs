@@ -3,10 +3,18 @@
 //! Every path is relative to the origin's root, which is the empty path. Names are bytes.
 
 mod attr;
+mod directory;
 mod error;
+mod file_system;
+mod location;
+mod options;
+#[cfg(feature = "testing")]
+pub mod testing;
+mod traffic;
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -14,6 +22,20 @@ use futures::stream::BoxStream;
 
 pub use attr::{Attr, Entry, Kind, Ownership, Version};
 pub use error::{Error, Result};
+pub use file_system::{FileSystem, Medium};
+pub use location::{Cloud, Location};
+pub use options::{Environment, OriginOptions};
+pub use traffic::Traffic;
+
+/// Connects to an origin, and checks that it exists and that the credentials work.
+///
+/// It answers within seconds. An error is one line with the cause and the cure, never [`Error::NotFound`].
+pub async fn open(location: &Location, _options: &OriginOptions) -> Result<Arc<dyn Origin>> {
+    match location {
+        Location::Directory(path) => Ok(Arc::new(directory::Directory::open(path).await?)),
+        Location::Bucket { .. } => Err(Error::refused(rustix::io::Errno::NOTSUP, "buckets are not built yet")),
+    }
+}
 
 /// A store that files are read from.
 #[async_trait]
@@ -39,4 +61,7 @@ pub trait Origin: Send + Sync + 'static {
 
     /// Whether this process may use `path` in the ways given. A bucket decides only when it is asked to act.
     async fn access(&self, path: &Path, access: rustix::fs::Access) -> Result<()>;
+
+    /// What has been asked of the store so far, and whether it is in trouble now.
+    fn traffic(&self) -> Traffic;
 }
