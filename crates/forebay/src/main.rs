@@ -1,12 +1,20 @@
 //! The `forebay` command line.
 
+mod commands;
+
+use std::process::ExitCode;
+
 use clap::Parser;
 
 /// Puts a job's node-local disks and memory in front of slow shared storage.
 #[derive(Parser)]
 #[command(version)]
-struct Cli {}
+enum Cli {
+    Config(commands::config::Config),
+}
 
-fn main() {
-    Cli::parse();
+fn main() -> anyhow::Result<ExitCode> {
+    match Cli::parse() {
+        Cli::Config(command) => command.run(),
+    }
 }
