@@ -19,9 +19,9 @@ use futures::stream::{self, BoxStream, StreamExt};
 use rustix::fs::{Access, AtFlags, Dir, Mode, OFlags};
 use rustix::io::Errno;
 
-use self::root::{Root, STAGING};
+use self::root::Root;
 use self::version::Status;
-use crate::{Attr, Entry, Error, Kind, Origin, Result, Traffic, Version};
+use crate::{Attr, Entry, Error, Kind, Origin, Result, Traffic, Version, blocking, is_staging};
 
 /// Long enough for an automounter.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(15);
@@ -73,10 +73,6 @@ fn explain(path: &Path, error: &std::io::Error) -> Error {
         _ => format!("cannot be opened: {error}"),
     };
     Error::refused(errno, format!("the origin {path:?} {problem}"))
-}
-
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(Error::Unavailable(error.to_string())))
 }
 
 #[async_trait]
@@ -192,7 +188,7 @@ impl Listing {
             && let Some(entry) = reader.read().transpose()?
         {
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
-            let is_shown = name != "." && name != ".." && name != STAGING;
+            let is_shown = name != "." && name != ".." && !is_staging(name);
             if is_shown && self.seen.insert([0, 1].map(|half| self.hasher.hash_one((half, name)))) {
                 names.push(name.to_owned());
             }

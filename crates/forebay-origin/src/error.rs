@@ -32,6 +32,11 @@ impl Error {
         Self::Refused { errno, message: message.into() }
     }
 
+    /// The store answered with `what`, which its protocol does not allow.
+    pub(crate) fn malformed(what: impl std::fmt::Display) -> Self {
+        Self::refused(Errno::IO, format!("the store answered with {what}: check the endpoint and any proxy"))
+    }
+
     /// For a file that was known by its version, to be gone is to have changed.
     pub(crate) fn gone_is_changed(self) -> Self {
         if self == Self::NotFound { Self::Changed } else { self }
@@ -46,6 +51,12 @@ impl Error {
             Self::Refused { errno, .. } => *errno,
         }
     }
+}
+
+/// Makes someone else's text fit for a message.
+pub(crate) fn one_line(text: &str) -> String {
+    let printable = text.trim().trim_end_matches('.').chars().map(|it| if it.is_control() { ' ' } else { it });
+    printable.take(300).collect()
 }
 
 impl From<Errno> for Error {

@@ -3,15 +3,23 @@
 //! Every path is relative to the origin's root, which is the empty path. Names are bytes.
 
 mod attr;
+mod azure;
+mod bucket;
+mod credentials;
 mod directory;
 mod error;
 mod file_system;
+mod gcs;
+mod http;
 mod location;
 mod options;
+mod s3;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod traffic;
+mod xml;
 
+use std::ffi::OsStr;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -30,11 +38,24 @@ pub use traffic::Traffic;
 /// Connects to an origin, and checks that it exists and that the credentials work.
 ///
 /// It answers within seconds. An error is one line with the cause and the cure, never [`Error::NotFound`].
-pub async fn open(location: &Location, _options: &OriginOptions) -> Result<Arc<dyn Origin>> {
+pub async fn open(location: &Location, options: &OriginOptions) -> Result<Arc<dyn Origin>> {
     match location {
         Location::Directory(path) => Ok(Arc::new(directory::Directory::open(path).await?)),
-        Location::Bucket { .. } => Err(Error::refused(rustix::io::Errno::NOTSUP, "buckets are not built yet")),
+        Location::Bucket { cloud, bucket, prefix } => {
+            Ok(Arc::new(bucket::Bucket::open(*cloud, bucket, prefix, options).await?))
+        }
     }
+}
+
+/// Starts the names that hold unfinished uploads. They are left out of listings and look-ups at any depth.
+const STAGING: &str = ".forebay-staging";
+
+fn is_staging(name: &OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(STAGING.as_bytes())
+}
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(Error::Unavailable(error.to_string())))
 }
 
 /// A store that files are read from.

@@ -1,5 +1,6 @@
 //! How to reach a bucket. A directory needs none of this.
 
+use std::ffi::OsString;
 use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -79,6 +80,22 @@ impl Default for OriginOptions {
 /// Environment variables. They hold secrets, so `Debug` shows only their names.
 #[derive(Clone, Default)]
 pub struct Environment(pub std::collections::HashMap<String, String>);
+
+impl Environment {
+    pub(crate) fn of_process() -> Self {
+        let text = |(name, value): (OsString, OsString)| name.into_string().ok().zip(value.into_string().ok());
+        Self(std::env::vars_os().filter_map(text).collect())
+    }
+
+    /// An empty variable counts as unset.
+    pub(crate) fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    pub(crate) fn first(&self, names: &[&str]) -> Option<&str> {
+        names.iter().find_map(|name| self.get(name))
+    }
+}
 
 impl std::fmt::Debug for Environment {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

@@ -12,10 +12,7 @@ use rustix::io::Errno;
 
 use super::version::Status;
 use crate::traffic::Meter;
-use crate::{Attr, FileSystem, Kind};
-
-/// The directory that holds unfinished uploads. It is left out of listings and look-ups at any depth.
-pub(super) const STAGING: &str = ".forebay-staging";
+use crate::{Attr, FileSystem, Kind, is_staging};
 
 /// Opens for reading without waiting on a FIFO or adopting a terminal.
 pub(super) const READ: OFlags = OFlags::RDONLY.union(OFlags::NONBLOCK).union(OFlags::NOCTTY);
@@ -74,7 +71,7 @@ impl Root {
 
     /// Opens the directory that `path` is in. The root is `.` in itself.
     pub fn place<'a>(&'a self, path: &'a Path) -> Result<Place<'a>, Errno> {
-        if !path.components().all(|part| matches!(part, Component::Normal(name) if name != STAGING)) {
+        if !path.components().all(|part| matches!(part, Component::Normal(name) if !is_staging(name))) {
             return Err(Errno::NOENT);
         }
         let mut place = Place { root: self, parent: None, name: path.file_name().unwrap_or(".".as_ref()) };

@@ -1,0 +1,113 @@
+//! Turns pages of keys and prefixes into a directory's entries.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+
+use super::object::S3_LINK_SIZE;
+use super::{Object, Page, Query, REQUESTS_MAX, SHADOWED, Tree, if_present};
+use crate::{Cloud, Entry, Error, Result, is_staging};
+
+struct Listing {
+    tree: Arc<Tree>,
+    query: Query,
+    /// The subdirectories so far. Some stores repeat them on each page.
+    directories: HashSet<String>,
+    /// Files for which a later page may still bring a directory of the same name.
+    held: Vec<Object>,
+    exists: bool,
+}
+
+pub(super) fn list(tree: Arc<Tree>, key: String) -> BoxStream<'static, Result<Vec<Entry>>> {
+    let is_root = key == tree.root;
+    let query = Query::children(&if is_root { key } else { key + "/" });
+    let listing = Listing { tree, query, directories: HashSet::new(), held: Vec::new(), exists: is_root };
+    stream::try_unfold(Some(listing), |listing| async {
+        let Some(mut listing) = listing else { return Ok(None) };
+        let entries = listing.next_page().await?;
+        Ok(Some((entries, listing.query.after.is_some().then_some(listing))))
+    })
+    .boxed()
+}
+
+impl Listing {
+    /// The last part of `key`, if it can be a name in this directory.
+    fn name<'a>(&self, key: &'a str) -> Option<&'a str> {
+        let is_name = |name: &&str| !matches!(*name, "" | "." | "..") && !name.contains(['/', '\0']);
+        key.strip_prefix(&self.query.prefix).filter(is_name).filter(|name| !is_staging(name.as_ref()))
+    }
+
+    async fn next_page(&mut self) -> Result<Vec<Entry>> {
+        let tree = self.tree.clone();
+        let page = if_present(tree.service.list(&self.query).await, &self.query.prefix)?.ok_or(Error::NotFound)?;
+        self.exists |= !page.is_empty();
+        let Page { objects, prefixes, next } = page;
+        if next.is_some() && next == self.query.after {
+            return Err(Error::malformed("the same page of a listing twice"));
+        }
+        if next.is_none() && !self.exists {
+            // An empty folder has no marker beneath it.
+            let key = self.query.prefix.trim_end_matches('/');
+            let is_folder = match tree.service.folders() {
+                Some(_) => tree.is_directory(key).await?,
+                None if tree.cloud == Cloud::Azure => tree.head(key).await?.is_some_and(|it| it.is_folder(tree.cloud)),
+                None => false,
+            };
+            return if is_folder { Ok(Vec::new()) } else { Err(Error::NotFound) };
+        }
+
+        let reached = objects.iter().map(|object| &object.key).max().cloned().unwrap_or_default();
+        let (folders, files): (Vec<_>, Vec<_>) = objects.into_iter().partition(|object| object.is_folder(tree.cloud));
+        let mut entries = self.subdirectories(prefixes, folders).await?;
+
+        self.held.extend(files);
+        let is_settled = |file: &Object| next.is_none() || file.key.bytes().chain([b'/']).lt(reached.bytes());
+        let (settled, held): (Vec<_>, _) = std::mem::take(&mut self.held).into_iter().partition(is_settled);
+        (self.held, self.query.after) = (held, next);
+        let mut doubtful = Vec::new();
+        for file in settled {
+            let Some(name) = self.name(&file.key) else { continue };
+            if self.directories.contains(name) {
+                doubtful.push((format!("{}{SHADOWED}", file.key), file.key));
+            } else if tree.cloud == Cloud::S3 && file.size == S3_LINK_SIZE {
+                doubtful.push((file.key.clone(), file.key));
+            } else {
+                entries.push(Entry { name: name.into(), attr: tree.attr(&file) });
+            }
+        }
+        let asked =
+            stream::iter(doubtful).map(|(shown, key)| self.ask_about(shown, key)).buffer_unordered(REQUESTS_MAX);
+        entries.extend(asked.try_collect::<Vec<_>>().await?.into_iter().flatten());
+        Ok(entries)
+    }
+
+    async fn subdirectories(&mut self, prefixes: Vec<String>, folders: Vec<Object>) -> Result<Vec<Entry>> {
+        let tree = &*self.tree;
+        let is_certain = tree.implicit_dirs || tree.service.folders().is_some();
+        let checked = stream::iter(prefixes).map(|mut key| async move {
+            let is_directory = key.pop() == Some('/') && (is_certain || tree.is_directory(&key).await?);
+            Ok::<_, Error>(is_directory.then_some(key))
+        });
+        let keys: Vec<_> = checked.buffer_unordered(REQUESTS_MAX).try_collect().await?;
+        let mut entries = Vec::new();
+        for key in keys.into_iter().flatten().chain(folders.into_iter().map(|folder| folder.key)) {
+            if let Some(name) = self.name(&key)
+                && self.directories.insert(name.into())
+            {
+                entries.push(Entry { name: name.into(), attr: tree.directory_attr() });
+            }
+        }
+        Ok(entries)
+    }
+
+    /// The entry for what may be a symlink, or for a file that a directory shadows.
+    async fn ask_about(&self, shown: String, key: String) -> Result<Option<Entry>> {
+        // An object that really has the name shown keeps it, and has an entry of its own.
+        let object = self.tree.file(&shown).await?.filter(|object| object.key == key);
+        Ok(self
+            .name(&shown)
+            .zip(object)
+            .map(|(name, object)| Entry { name: name.into(), attr: self.tree.attr(&object) }))
+    }
+}
