@@ -119,7 +119,7 @@ impl Reader<'_> {
                     seen_document = true;
                     self.mapping("")?;
                 }
-                _ => return Err(self.error("expected lines of 'key: value', with a space after the colon")),
+                _ => return Err(self.error("expected lines of 'key: value', with a plain space after the colon")),
             }
         }
     }

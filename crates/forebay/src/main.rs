@@ -11,10 +11,12 @@ use clap::Parser;
 #[command(version)]
 enum Cli {
     Config(commands::config::Config),
+    Adios(commands::adios::Adios),
 }
 
 fn main() -> anyhow::Result<ExitCode> {
     match Cli::parse() {
         Cli::Config(command) => command.run(),
+        Cli::Adios(command) => command.run(),
     }
 }
