@@ -1,0 +1,171 @@
+//! A tier in a directory, on a local disk or on tmpfs.
+//!
+//! ```text
+//! ledger                         what is held, for the other processes
+//! blocks/X/OBJECT.SEGMENT        up to eight blocks, each at a fixed offset
+//! vaults/ID.lasting/NUMBER       pinned blobs
+//! ```
+
+mod books;
+mod segment_files;
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, IoSlice};
+use std::ops::Range;
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Once};
+
+use parking_lot::Mutex;
+use rustix::fs::Advice;
+
+pub(crate) use self::books::Books;
+use self::segment_files::{SegmentFiles, block_offset};
+use crate::index::{Change, SEGMENT_BLOCKS, SegmentId, block_bit};
+use crate::vault::DirectoryVault;
+use crate::{BLOCK_BYTES_MAX, BlockId, Displace, Lifetime, ObjectId, Ranking, Tier, Usage, Vault};
+
+/// A [`Tier`] in a directory that only its owner can enter.
+pub struct DirectoryTier {
+    root: PathBuf,
+    boot: u64,
+    books: Arc<Mutex<Books>>,
+    files: Arc<SegmentFiles>,
+    complaint: Once,
+}
+
+impl DirectoryTier {
+    /// Opens the tier at `root`, making it if need be, and evicts what is over `capacity_bytes`.
+    pub fn open(root: &Path, capacity_bytes: u64, ranking: Ranking) -> io::Result<Self> {
+        make_private(root)?;
+        let boot = twox_hash::XxHash3_64::oneshot(&fs::read("/proc/sys/kernel/random/boot_id")?);
+        let files = Arc::new(SegmentFiles::new(root.join("blocks")));
+        let books = Books::open(root, boot, capacity_bytes, ranking, files.clone())?;
+        let tier = Self { root: root.into(), boot, books: Arc::new(Mutex::new(books)), files, complaint: Once::new() };
+        // Dropping a scratch vault removes it.
+        drop(DirectoryVault::abandoned(root, boot, &tier.books, Lifetime::Scratch)?);
+        tier.books.lock().transaction(|books| books.make_room(0, Displace::Anything, None))?;
+        Ok(tier)
+    }
+
+    fn try_put(&self, block: BlockId, bytes: &[IoSlice<'_>], displace: Displace) -> io::Result<bool> {
+        let id = SegmentId::of(block);
+        let size = bytes.iter().map(|slice| slice.len()).sum();
+        assert!(size <= BLOCK_BYTES_MAX);
+        // The file is made under the lock, or an eviction in between would leave it off the books.
+        let file = self.books.lock().transaction(|books| match books.charge(block, size, displace)? {
+            true => self.files.create(id).map(Some),
+            false => Ok(None),
+        })?;
+        let Some(file) = file else { return Ok(false) };
+        write_all_at(&file, bytes, block_offset(block))?;
+        self.books.lock().transaction(|books| {
+            let still_ours = file.metadata()?.nlink() > 0;
+            let Some(mut contents) = books.index.get(id).filter(|_| still_ours).map(|segment| segment.contents) else {
+                return Ok(false);
+            };
+            contents.present |= block_bit(block);
+            books.record(Change::Hold(id, contents));
+            Ok(true)
+        })
+    }
+}
+
+impl Tier for DirectoryTier {
+    fn put(&self, block: BlockId, bytes: &[IoSlice<'_>], displace: Displace) -> bool {
+        self.try_put(block, bytes, displace).unwrap_or_else(|error| {
+            self.complaint.call_once(|| {
+                tracing::warn!(
+                    "cannot add to the cache in {}: {error}. Reads go on, from the origin; free some space or give \
+                     another --cache-dir",
+                    self.root.display()
+                );
+            });
+            self.discard(block);
+            false
+        })
+    }
+
+    fn has_room(&self, bytes: u64, displace: Displace) -> bool {
+        let books = self.books.lock();
+        books.fits(bytes) || books.victim(displace, None).is_some()
+    }
+
+    fn contains(&self, block: BlockId) -> bool {
+        self.books.lock().has(block)
+    }
+
+    fn read(&self, block: BlockId, offset: usize, buffer: &mut [u8]) -> bool {
+        if !self.books.lock().note_use(block, offset) {
+            return false;
+        }
+        let offset = block_offset(block) + offset as u64;
+        let alone = block.index == 0 && offset == 0 && !self.books.lock().index.has(BlockId { index: 1, ..block });
+        self.files.open(SegmentId::of(block), !alone).and_then(|file| file.read_exact_at(buffer, offset)).is_ok()
+    }
+
+    fn expect_reads(&self, object: ObjectId, blocks: Range<u32>) {
+        for block in blocks.map(|index| BlockId { object, index }) {
+            if let Ok(file) = self.files.open(SegmentId::of(block), true) {
+                let length = (BLOCK_BYTES_MAX as u64).try_into().ok();
+                let _ = rustix::fs::fadvise(&*file, block_offset(block), length, Advice::WillNeed);
+            }
+        }
+    }
+
+    fn discard(&self, block: BlockId) {
+        // Where even this fails, the next read finds the same damage and goes to the origin again.
+        let _ = self.books.lock().transaction(|books| books.evict(SegmentId::of(block)));
+    }
+
+    fn leftovers_reused(&self) -> u64 {
+        self.books.lock().leftovers_reused
+    }
+
+    fn usage(&self) -> Usage {
+        self.books.lock().usage()
+    }
+
+    fn create_vault(&self, lifetime: Lifetime) -> io::Result<Arc<dyn Vault>> {
+        Ok(Arc::new(DirectoryVault::create(&self.root, self.boot, &self.books, lifetime)?))
+    }
+
+    fn abandoned_vaults(&self) -> io::Result<Vec<Arc<dyn Vault>>> {
+        let vaults = DirectoryVault::abandoned(&self.root, self.boot, &self.books, Lifetime::Lasting)?;
+        Ok(vaults.into_iter().map(|vault| Arc::new(vault) as _).collect())
+    }
+}
+
+const _: () = assert!(SEGMENT_BLOCKS == u8::BITS, "a segment's blocks are the bits of a byte");
+
+/// Makes sure that `directory` exists and is this user's alone.
+pub(crate) fn make_private(directory: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+    let metadata = fs::symlink_metadata(directory)?;
+    if !metadata.is_dir() || metadata.uid() != rustix::process::geteuid().as_raw() {
+        let message = format!("{} is a link or belongs to another user", directory.display());
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, message));
+    }
+    if metadata.mode() & 0o077 != 0 {
+        fs::set_permissions(directory, fs::Permissions::from_mode(0o700))?;
+    }
+    Ok(())
+}
+
+pub(crate) fn private_file() -> OpenOptions {
+    let mut options = File::options();
+    options.read(true).write(true).create(true).mode(0o600);
+    options
+}
+
+pub(crate) fn write_all_at(file: &File, bytes: &[IoSlice<'_>], mut offset: u64) -> io::Result<()> {
+    let mut bytes = bytes.to_vec();
+    let mut left = &mut bytes[..];
+    IoSlice::advance_slices(&mut left, 0);
+    while !left.is_empty() {
+        let written = rustix::io::retry_on_intr(|| rustix::io::pwritev(file, left, offset))?;
+        IoSlice::advance_slices(&mut left, written);
+        offset += written as u64;
+    }
+    Ok(())
+}

@@ -1,0 +1,171 @@
+//! A directory tier's vaults: a folder each, locked by its holder, with a file for each blob.
+
+use std::collections::HashMap;
+use std::fs::{self, File, TryLockError};
+use std::io::{self, IoSlice};
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::directory::{Books, make_private, private_file, write_all_at};
+use crate::index::Change;
+use crate::{Blob, Lifetime, ObjectId, Vault};
+
+pub(crate) struct DirectoryVault {
+    id: ObjectId,
+    lifetime: Lifetime,
+    path: PathBuf,
+    boot: u64,
+    folder: File,
+    books: Arc<Mutex<Books>>,
+}
+
+impl DirectoryVault {
+    pub fn create(root: &Path, boot: u64, books: &Arc<Mutex<Books>>, lifetime: Lifetime) -> io::Result<Self> {
+        let id = ObjectId::unique();
+        let path = root.join(format!("vaults/{id}.{}", suffix(lifetime)));
+        // Under the tier's lock, so that nobody takes it for abandoned before it is locked.
+        let folder = books.lock().transaction(|_| {
+            make_private(&path)?;
+            let folder = File::open(&path)?;
+            folder.lock()?;
+            Ok(folder)
+        })?;
+        Ok(Self { id, lifetime, path, boot, folder, books: books.clone() })
+    }
+
+    pub fn abandoned(root: &Path, boot: u64, books: &Arc<Mutex<Books>>, wanted: Lifetime) -> io::Result<Vec<Self>> {
+        let unheld = books.lock().transaction(|_| {
+            let mut unheld = Vec::new();
+            for (id, _, path) in folders(root).filter(|(_, lifetime, _)| *lifetime == wanted) {
+                let folder = File::open(&path)?;
+                match folder.try_lock() {
+                    Ok(()) => unheld.push((id, path, folder)),
+                    Err(TryLockError::WouldBlock) => {}
+                    Err(TryLockError::Error(error)) => return Err(error),
+                }
+            }
+            Ok(unheld)
+        })?;
+        let adopt = |(id, path, folder)| Self { id, lifetime: wanted, path, boot, folder, books: books.clone() };
+        Ok(unheld.into_iter().map(adopt).collect())
+    }
+
+    fn blob_path(&self, number: u64) -> PathBuf {
+        self.path.join(number.to_string())
+    }
+}
+
+impl Vault for DirectoryVault {
+    fn location(&self) -> &Path {
+        &self.path
+    }
+
+    fn boot(&self) -> u64 {
+        self.boot
+    }
+
+    fn reserve(&self, total_bytes: u64) -> bool {
+        self.books.lock().transaction(|books| books.pin(self.id, total_bytes)).unwrap_or(false)
+    }
+
+    fn make_room(&self, bytes: u64) -> bool {
+        self.books.lock().transaction(|books| books.shed(bytes)).unwrap_or(false)
+    }
+
+    fn blobs(&self) -> io::Result<Vec<u64>> {
+        let mut numbers = Vec::new();
+        for entry in fs::read_dir(&self.path)? {
+            numbers.extend(entry?.file_name().to_str().and_then(|name| name.parse::<u64>().ok()));
+        }
+        numbers.sort_unstable();
+        Ok(numbers)
+    }
+
+    fn open(&self, number: u64) -> io::Result<Arc<dyn Blob>> {
+        Ok(Arc::new(private_file().open(self.blob_path(number))?))
+    }
+
+    fn remove(&self, number: u64) -> io::Result<()> {
+        fs::remove_file(self.blob_path(number))
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.folder.sync_all()?;
+        // The folder and the tier may be as new as the blobs.
+        self.path.ancestors().skip(1).take(3).try_for_each(|parent| match File::open(parent) {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(()),
+            parent => parent?.sync_all(),
+        })
+    }
+}
+
+impl Drop for DirectoryVault {
+    fn drop(&mut self) {
+        // What cannot be removed now is found abandoned later.
+        let _ = self.books.lock().transaction(|books| {
+            match self.lifetime {
+                Lifetime::Scratch => fs::remove_dir_all(&self.path)?,
+                Lifetime::Lasting => fs::remove_dir(&self.path)?,
+            }
+            books.pin(self.id, 0)
+        });
+    }
+}
+
+impl Blob for File {
+    fn write_at(&self, bytes: &[IoSlice<'_>], offset: u64) -> io::Result<()> {
+        write_all_at(self, bytes, offset)
+    }
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.read_exact_at(buffer, offset)
+    }
+
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.metadata()?.len())
+    }
+
+    fn start_sync(&self, range: Range<u64>) {
+        // Linux starts writing back the dirty pages of the range, and drops only those that were already clean.
+        let length = (range.end - range.start).try_into().ok();
+        let _ = rustix::fs::fadvise(self, range.start, length, rustix::fs::Advice::DontNeed);
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.sync_data()?;
+        match self.metadata()?.nlink() {
+            0 => Err(io::Error::new(io::ErrorKind::NotFound, "something deleted the journal")),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// What each vault takes: its files, or the reservation `known` if that is more.
+pub(crate) fn survey(root: &Path, known: &HashMap<ObjectId, u64>) -> Vec<Change> {
+    let pin = |(id, _, path): (_, _, PathBuf)| {
+        let files = fs::read_dir(path).into_iter().flatten().flatten();
+        let bytes: u64 = files.filter_map(|file| file.metadata().ok()).map(|metadata| metadata.len()).sum();
+        Change::Pin(id, bytes.max(known.get(&id).copied().unwrap_or(0)))
+    };
+    folders(root).map(pin).collect()
+}
+
+fn suffix(lifetime: Lifetime) -> &'static str {
+    match lifetime {
+        Lifetime::Scratch => "scratch",
+        Lifetime::Lasting => "lasting",
+    }
+}
+
+fn folders(root: &Path) -> impl Iterator<Item = (ObjectId, Lifetime, PathBuf)> {
+    fs::read_dir(root.join("vaults")).into_iter().flatten().flatten().filter_map(|entry| {
+        let name = entry.file_name();
+        let (id, ending) = name.to_str()?.split_once('.')?;
+        let lifetime = [Lifetime::Scratch, Lifetime::Lasting].into_iter().find(|kind| suffix(*kind) == ending)?;
+        Some((id.parse().ok()?, lifetime, entry.path()))
+    })
+}
