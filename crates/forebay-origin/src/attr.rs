@@ -3,8 +3,10 @@
 use std::ffi::OsString;
 use std::time::SystemTime;
 
+use serde::{Deserialize, Serialize};
+
 /// The type of a file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Kind {
     /// A regular file or an object.
     File,
@@ -26,11 +28,11 @@ pub enum Kind {
 ///
 /// Equal versions of one path have equal bytes. So a file that changed too recently for its timestamps to
 /// show a further change gets a version that no later `stat` or `list` repeats.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Version(pub Box<[u8]>);
 
 /// What a directory origin keeps of a file and a bucket does not.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ownership {
     /// The permission bits, with set-id and sticky.
     pub mode: u16,
@@ -45,18 +47,34 @@ pub struct Ownership {
 }
 
 /// A file's attributes at one moment.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Attr {
     /// The type.
     pub kind: Kind,
     /// The length in bytes; of a symlink, that of its target.
     pub size: u64,
     /// When the content last changed.
+    #[serde(with = "crate::stored::time")]
     pub modified: SystemTime,
     /// The content's identity; empty for a directory.
     pub version: Version,
     /// `None` on a bucket.
     pub ownership: Option<Ownership>,
+}
+
+impl Attr {
+    /// Whether looking again at the unchanged file would give this version.
+    pub fn is_settled(&self) -> bool {
+        self.state().len() == self.version.0.len()
+    }
+
+    /// The version, without what makes an unsettled one unique. Two looks that agree in this saw no change.
+    pub fn state(&self) -> &[u8] {
+        let version = &self.version.0;
+        // On a directory the state is four variable-length numbers, each ending in a byte below 0x80.
+        let mut ends = (1..=version.len()).filter(|end| version[end - 1] < 0x80);
+        &version[..self.ownership.and_then(|_| ends.nth(3)).unwrap_or(version.len())]
+    }
 }
 
 /// One name in a directory.

@@ -14,6 +14,7 @@ mod http;
 mod location;
 mod options;
 mod s3;
+pub mod stored;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod traffic;

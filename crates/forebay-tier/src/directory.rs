@@ -44,8 +44,14 @@ impl DirectoryTier {
         let tier = Self { root: root.into(), boot, books: Arc::new(Mutex::new(books)), files, complaint: Once::new() };
         // Dropping a scratch vault removes it.
         drop(DirectoryVault::abandoned(root, boot, &tier.books, Lifetime::Scratch)?);
-        tier.books.lock().transaction(|books| books.make_room(0, Displace::Anything, None))?;
-        Ok(tier)
+        tier.resize(capacity_bytes).map(|()| tier)
+    }
+
+    /// Changes this process's budget, and evicts what is over it.
+    pub fn resize(&self, capacity_bytes: u64) -> io::Result<()> {
+        let mut books = self.books.lock();
+        books.capacity_bytes = capacity_bytes;
+        books.transaction(|books| books.make_room(0, Displace::Anything, None)).map(drop)
     }
 
     fn try_put(&self, block: BlockId, bytes: &[IoSlice<'_>], displace: Displace) -> io::Result<bool> {

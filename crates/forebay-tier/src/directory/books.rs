@@ -23,7 +23,7 @@ pub(super) fn cost(block_bytes: usize) -> u32 {
 
 pub(crate) struct Books {
     root: PathBuf,
-    capacity_bytes: u64,
+    pub capacity_bytes: u64,
     pub index: Index,
     pub leftovers_reused: u64,
     ledger: Ledger,
@@ -131,7 +131,8 @@ impl Books {
     }
 
     pub fn fits(&self, bytes: u64) -> bool {
-        self.evictable_limit(bytes).is_some_and(|limit| self.index.cached_bytes <= limit) && self.index.len() < SEGMENTS_MAX
+        self.evictable_limit(bytes).is_some_and(|limit| self.index.cached_bytes <= limit)
+            && self.index.len() < SEGMENTS_MAX
     }
 
     pub fn victim(&self, displace: Displace, spare: Option<SegmentId>) -> Option<SegmentId> {

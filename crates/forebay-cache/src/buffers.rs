@@ -1,0 +1,150 @@
+//! Blocks in memory, from the moment they are asked for until they are stored and read.
+//!
+//! A block has one slot however many want it, which is what makes concurrent misses one fetch.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use forebay_origin::Result;
+use forebay_tier::BlockId;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, SetOnce};
+
+/// How long a block that was fetched ahead, and that the tier refused, is kept from making way for others like it.
+const UNREAD_PATIENCE: Duration = Duration::from_secs(10);
+
+/// A block that has been asked for.
+#[derive(Default)]
+pub(crate) struct Arrival {
+    pub bytes: SetOnce<Result<Bytes>>,
+    pub stored: SetOnce<bool>,
+}
+
+/// Why a block is fetched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Need {
+    /// A reader is waiting.
+    Now,
+    /// A reader is heading for it.
+    Soon,
+    /// A user asked for it to be cached.
+    Stored,
+    /// Somebody may read it some time.
+    Perhaps,
+}
+
+pub(crate) enum Claim {
+    /// The caller must fetch the block, then [`Buffers::settle`] it.
+    New(Arc<Arrival>),
+    Existing(Arc<Arrival>),
+    NoRoom,
+}
+
+/// Settled slots make way in this order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Turn {
+    only_copy_unread: bool,
+    since: Instant,
+    serial: u64,
+}
+
+struct Slot {
+    arrival: Arc<Arrival>,
+    bytes: u64,
+    awaits_reader: bool,
+    turn: Option<Turn>,
+}
+
+#[derive(Default)]
+struct Slots {
+    by_block: HashMap<BlockId, Slot>,
+    settled: BTreeMap<Turn, BlockId>,
+    used_bytes: u64,
+    serial: u64,
+}
+
+pub(crate) struct Buffers {
+    pub capacity_bytes: u64,
+    slots: Mutex<Slots>,
+    /// Told whenever a claim that found no room might find some.
+    pub eased: Notify,
+}
+
+impl Buffers {
+    pub fn new(capacity_bytes: u64) -> Self {
+        Self { capacity_bytes, slots: Mutex::default(), eased: Notify::new() }
+    }
+
+    pub fn get(&self, block: BlockId) -> Option<Arc<Arrival>> {
+        self.slots.lock().by_block.get(&block).map(|slot| slot.arrival.clone())
+    }
+
+    pub fn claim(&self, block: BlockId, bytes: u64, need: Need) -> Claim {
+        let mut slots = self.slots.lock();
+        if let Some(slot) = slots.by_block.get(&block) {
+            return Claim::Existing(slot.arrival.clone());
+        }
+        // A page's worth pays for the slot, so that tiny files are bounded in number too.
+        let bytes = bytes.max(4096);
+        let limit = match need {
+            Need::Now => self.capacity_bytes,
+            Need::Soon => self.capacity_bytes / 8 * 7,
+            Need::Stored | Need::Perhaps => self.capacity_bytes / 2,
+        };
+        while slots.used_bytes + bytes > limit {
+            let Some((turn, &oldest)) = slots.settled.first_key_value() else { return Claim::NoRoom };
+            if turn.only_copy_unread && need == Need::Soon && turn.since.elapsed() < UNREAD_PATIENCE {
+                return Claim::NoRoom;
+            }
+            slots.remove(oldest);
+        }
+        let arrival = Arc::new(Arrival::default());
+        let awaits_reader = matches!(need, Need::Now | Need::Soon);
+        slots.by_block.insert(block, Slot { arrival: arrival.clone(), bytes, awaits_reader, turn: None });
+        slots.used_bytes += bytes;
+        Claim::New(arrival)
+    }
+
+    /// Ends a fetch, whether the block was stored, refused or never came.
+    pub fn settle(&self, block: BlockId, arrival: &Arrival, stored: bool) {
+        let mut slots = self.slots.lock();
+        let _ = arrival.stored.set(stored);
+        slots.requeue(block);
+        drop(slots);
+        self.eased.notify_waiters();
+    }
+
+    /// Says that a reader has reached the end of a block.
+    pub fn read_through(&self, block: BlockId) {
+        let mut slots = self.slots.lock();
+        if let Some(slot) = slots.by_block.get_mut(&block) {
+            slot.awaits_reader = false;
+            slots.requeue(block);
+        }
+    }
+}
+
+impl Slots {
+    fn requeue(&mut self, block: BlockId) {
+        let Some(slot) = self.by_block.get_mut(&block) else { return };
+        let Some(&stored) = slot.arrival.stored.get() else { return };
+        if (stored && !slot.awaits_reader) || !matches!(slot.arrival.bytes.get(), Some(Ok(_))) {
+            return self.remove(block);
+        }
+        self.serial += 1;
+        let turn = Turn { only_copy_unread: slot.awaits_reader && !stored, since: Instant::now(), serial: self.serial };
+        if let Some(old) = slot.turn.replace(turn) {
+            self.settled.remove(&old);
+        }
+        self.settled.insert(turn, block);
+    }
+
+    fn remove(&mut self, block: BlockId) {
+        if let Some(slot) = self.by_block.remove(&block) {
+            self.used_bytes -= slot.bytes;
+            slot.turn.and_then(|turn| self.settled.remove(&turn));
+        }
+    }
+}

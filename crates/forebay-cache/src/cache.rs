@@ -1,0 +1,327 @@
+//! Reads files through the buffers and the tier, fetching what neither has.
+
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use bytes::{Bytes, BytesMut};
+use forebay_origin::{Attr, Error, Result};
+use forebay_tier::{BlockId, ObjectId};
+use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+
+use crate::buffers::{Arrival, Claim, Need};
+use crate::readahead::Readahead;
+use crate::{BLOCK_BYTES, BlockSource, Pool};
+
+/// A whole file is filled in requests of this many blocks, with this many at once.
+const FILL_RANGE_BLOCKS: u32 = 4;
+const FILL_RANGES_MAX: usize = 12;
+
+/// Which files are cached, and when.
+#[derive(Clone, Default)]
+pub struct CacheOptions {
+    /// Fetches all of a file as soon as any of it is missed.
+    pub whole_files: bool,
+    /// Whether the tier should keep a file. Others pass through the buffers.
+    pub filter: Option<Arc<PathFilter>>,
+}
+
+type PathFilter = dyn Fn(&Path) -> bool + Send + Sync;
+
+/// The bytes that readers have been given.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Served {
+    /// From the tier.
+    pub hit_bytes: u64,
+    /// Fresh from the source.
+    pub miss_bytes: u64,
+}
+
+/// One version of a file, with what is known of its readers.
+pub struct CachedFile {
+    /// Where the source has it.
+    pub path: PathBuf,
+    /// Its version and size.
+    pub attr: Attr,
+    /// What its blocks are kept under. Two files with one object have the same bytes.
+    pub object: ObjectId,
+    keep: bool,
+    filling: AtomicBool,
+    readahead: Mutex<Readahead>,
+}
+
+impl CachedFile {
+    fn block(&self, index: u32) -> BlockId {
+        BlockId { object: self.object, index }
+    }
+
+    fn span(&self, index: u32) -> Range<u64> {
+        u64::from(index) * BLOCK_BYTES..((u64::from(index) + 1) * BLOCK_BYTES).min(self.attr.size)
+    }
+
+    fn blocks(&self) -> Range<u32> {
+        0..self.attr.size.div_ceil(BLOCK_BYTES) as u32
+    }
+}
+
+/// The bytes of one source's files.
+pub struct Cache {
+    pool: Arc<Pool>,
+    source: Box<dyn BlockSource>,
+    options: CacheOptions,
+    hit_bytes: AtomicU64,
+    miss_bytes: AtomicU64,
+}
+
+impl Cache {
+    /// A cache of `source` that keeps its blocks in `pool`.
+    pub fn new(pool: Arc<Pool>, source: impl BlockSource, options: CacheOptions) -> Arc<Self> {
+        Arc::new(Self { pool, source: Box::new(source), options, hit_bytes: 0.into(), miss_bytes: 0.into() })
+    }
+
+    /// Where the blocks are kept.
+    pub fn pool(&self) -> &Arc<Pool> {
+        &self.pool
+    }
+
+    /// What readers have been given so far.
+    pub fn served(&self) -> Served {
+        Served { hit_bytes: self.hit_bytes.load(Relaxed), miss_bytes: self.miss_bytes.load(Relaxed) }
+    }
+
+    /// The version of `path` that `attr` describes.
+    pub fn file(&self, path: &Path, attr: &Attr) -> Arc<CachedFile> {
+        let name = self.name(path, attr);
+        let object =
+            if self.pool.contains(BlockId { object: name, index: 0 }) { name } else { self.pool.resolve(name) };
+        // No later look at the origin repeats an unsettled version, so storing it would only waste room.
+        let keep = (attr.is_settled() || object != name) && self.admits(path);
+        let (filling, readahead) = Default::default();
+        Arc::new(CachedFile { path: path.into(), attr: attr.clone(), object, keep, filling, readahead })
+    }
+
+    /// Whether the tier should keep the file at `path`.
+    pub fn admits(&self, path: &Path) -> bool {
+        self.pool.tier().is_some() && self.options.filter.as_ref().is_none_or(|filter| filter(path))
+    }
+
+    /// Records that a version which this job made, by writing or renaming, has the bytes of `content`. Blocks.
+    pub fn adopt(&self, path: &Path, attr: &Attr, content: ObjectId) {
+        let (name, blocks) = (self.name(path, attr), attr.size.div_ceil(BLOCK_BYTES) as u32);
+        if name != content {
+            let cached = (0..blocks).any(|index| self.pool.contains(BlockId { object: content, index }));
+            self.pool.alias(name, content, cached);
+        }
+    }
+
+    /// Whether reading the start of a file would not wait for the source.
+    pub fn has_start(&self, file: &CachedFile) -> bool {
+        file.attr.size == 0 || self.pool.contains(file.block(0))
+    }
+
+    /// Up to `length` bytes from `offset`; fewer only at the end of the file.
+    pub async fn read(self: &Arc<Self>, file: &Arc<CachedFile>, offset: u64, length: usize) -> Result<Bytes> {
+        let range = offset..offset.saturating_add(length as u64).min(file.attr.size);
+        if range.is_empty() {
+            return Ok(Bytes::new());
+        }
+        if file.attr.size > BLOCK_BYTES {
+            let window_max = self.pool.buffers.capacity_bytes / 3 * 2;
+            file.readahead.lock().note(range.clone(), file.attr.size, window_max, |blocks| self.prefetch(file, blocks));
+        }
+        let mut out = Vec::new();
+        for index in (range.start / BLOCK_BYTES) as u32..range.end.div_ceil(BLOCK_BYTES) as u32 {
+            let (block, span) = (file.block(index), file.span(index));
+            let block_bytes = (span.end - span.start) as usize;
+            let part = range.start.saturating_sub(span.start) as usize..(range.end.min(span.end) - span.start) as usize;
+            let arrival = match self.pool.buffers.get(block) {
+                Some(arrival) => arrival,
+                None if self.pool.load(block, block_bytes, part.clone(), &mut out) => {
+                    self.hit_bytes.fetch_add(part.len() as u64, Relaxed);
+                    continue;
+                }
+                None => {
+                    let arrival = self.request(file, index..index + 1, Need::Now).await.remove(0);
+                    self.fill_behind(file);
+                    arrival
+                }
+            };
+            let bytes = arrival.bytes.wait().await.as_ref().map_err(Error::clone)?.slice(part.clone());
+            self.miss_bytes.fetch_add(part.len() as u64, Relaxed);
+            if part.end == block_bytes {
+                self.pool.buffers.read_through(block);
+            }
+            if bytes.len() as u64 == range.end - range.start {
+                return Ok(bytes);
+            }
+            out.extend_from_slice(&bytes);
+        }
+        Ok(out.into())
+    }
+
+    /// Fetches into the tier all of a file that it lacks, telling `progress` of each stretch that is dealt with.
+    ///
+    /// False if the tier did not take it all.
+    pub async fn fill(self: &Arc<Self>, file: &Arc<CachedFile>, progress: impl Fn(u64)) -> Result<bool> {
+        self.fill_for(file, Need::Stored, progress).await
+    }
+
+    pub(crate) async fn fill_for(
+        self: &Arc<Self>,
+        file: &Arc<CachedFile>,
+        need: Need,
+        progress: impl Fn(u64),
+    ) -> Result<bool> {
+        if !file.keep {
+            return Ok(false);
+        }
+        let ranges = file.blocks().step_by(FILL_RANGE_BLOCKS as usize).map(|first| {
+            let blocks = first..(first + FILL_RANGE_BLOCKS).min(file.blocks().end);
+            self.clone().fill_range(file.clone(), blocks, need)
+        });
+        let mut filled = stream::iter(ranges).buffer_unordered(FILL_RANGES_MAX);
+        while let Some(stretch) = filled.try_next().await? {
+            let Some(bytes) = stretch else { return Ok(false) };
+            progress(bytes);
+        }
+        Ok(true)
+    }
+
+    async fn fill_range(self: Arc<Self>, file: Arc<CachedFile>, blocks: Range<u32>, need: Need) -> Result<Option<u64>> {
+        for arrival in self.request(&file, blocks.clone(), need).await {
+            arrival.bytes.wait().await.as_ref().map_err(Error::clone)?;
+            if !*arrival.stored.wait().await {
+                return Ok(None);
+            }
+        }
+        Ok(Some(file.span(blocks.end - 1).end - file.span(blocks.start).start))
+    }
+
+    fn fill_behind(self: &Arc<Self>, file: &Arc<CachedFile>) {
+        let fits = || self.pool.tier().is_some_and(|tier| file.attr.size < tier.usage().capacity_bytes);
+        if self.options.whole_files && file.attr.size > BLOCK_BYTES && fits() && !file.filling.swap(true, Relaxed) {
+            let (cache, file) = (self.clone(), file.clone());
+            // A failure shows when a reader gets there.
+            tokio::spawn(async move { cache.fill_for(&file, Need::Perhaps, |_| ()).await });
+        }
+    }
+
+    /// Starts on blocks that a reader is heading for, and returns the first that there was no room for.
+    fn prefetch(self: &Arc<Self>, file: &Arc<CachedFile>, blocks: Range<u32>) -> u32 {
+        if let Some(tier) = self.pool.tier().filter(|tier| tier.contains(file.block(blocks.start))) {
+            tier.expect_reads(file.object, blocks.clone());
+        }
+        self.start(file, blocks, Need::Soon, &mut Vec::new())
+    }
+
+    /// Asks for blocks, waiting for room in the buffers.
+    async fn request(
+        self: &Arc<Self>,
+        file: &Arc<CachedFile>,
+        mut blocks: Range<u32>,
+        need: Need,
+    ) -> Vec<Arc<Arrival>> {
+        let mut arrivals = Vec::new();
+        loop {
+            let eased = self.pool.buffers.eased.notified();
+            blocks.start = self.start(file, blocks.clone(), need, &mut arrivals);
+            if blocks.is_empty() {
+                return arrivals;
+            }
+            eased.await;
+        }
+    }
+
+    /// Fetches each run of missing blocks in one request, and returns the first block that there was no room for.
+    fn start(
+        self: &Arc<Self>,
+        file: &Arc<CachedFile>,
+        blocks: Range<u32>,
+        need: Need,
+        arrivals: &mut Vec<Arc<Arrival>>,
+    ) -> u32 {
+        let mut run = Vec::new();
+        let launch = |run: &mut Vec<_>| {
+            if !run.is_empty() {
+                tokio::spawn(self.clone().download(file.clone(), std::mem::take(run), need));
+            }
+        };
+        let reached = blocks.clone().find(|&index| {
+            if need != Need::Now && self.pool.contains(file.block(index)) {
+                launch(&mut run);
+                return false;
+            }
+            let span = file.span(index);
+            match self.pool.buffers.claim(file.block(index), span.end - span.start, need) {
+                Claim::New(arrival) => {
+                    arrivals.push(arrival.clone());
+                    run.push((index, arrival));
+                }
+                Claim::Existing(arrival) => {
+                    arrivals.push(arrival);
+                    launch(&mut run);
+                }
+                Claim::NoRoom => return true,
+            }
+            false
+        });
+        launch(&mut run);
+        reached.unwrap_or(blocks.end)
+    }
+
+    async fn download(self: Arc<Self>, file: Arc<CachedFile>, run: Vec<(u32, Arc<Arrival>)>, need: Need) {
+        let range = file.span(run[0].0).start..file.span(run[run.len() - 1].0).end;
+        let mut body = Body { chunks: self.source.fetch(&file.path, &file.attr, range), rest: Ok(Bytes::new()) };
+        for (index, arrival) in run {
+            let (pool, block, span) = (self.pool.clone(), file.block(index), file.span(index));
+            let bytes = body.take((span.end - span.start) as usize).await;
+            let _ = arrival.bytes.set(bytes.clone());
+            match bytes {
+                Ok(bytes) if file.keep => drop(tokio::task::spawn_blocking(move || {
+                    pool.buffers.settle(block, &arrival, pool.store(block, &bytes, need != Need::Perhaps));
+                })),
+                _ => pool.buffers.settle(block, &arrival, false),
+            }
+        }
+        // Reaching the end lets the source reuse its connection.
+        if body.rest.is_ok() {
+            body.chunks.next().await;
+        }
+    }
+
+    /// What a version's blocks are kept under, unless it has been adopted.
+    pub fn name(&self, path: &Path, attr: &Attr) -> ObjectId {
+        let (origin, path) = (self.source.identity().as_bytes(), path.as_os_str().as_bytes());
+        ObjectId::of(&[origin, path, &attr.version.0, &attr.size.to_le_bytes()])
+    }
+}
+
+/// Cuts a source's chunks into blocks.
+struct Body {
+    chunks: BoxStream<'static, Result<Bytes>>,
+    rest: Result<Bytes>,
+}
+
+impl Body {
+    async fn take(&mut self, length: usize) -> Result<Bytes> {
+        let mut block = BytesMut::new();
+        loop {
+            let rest = self.rest.as_mut().map_err(|error| error.clone())?;
+            // Only a whole chunk is kept as it is: a slice of one would hold more memory than is counted.
+            if block.is_empty() && rest.len() == length && length as u64 == BLOCK_BYTES {
+                return Ok(std::mem::take(rest));
+            }
+            if !rest.is_empty() {
+                block.reserve(length - block.len());
+                block.extend_from_slice(&rest.split_to(rest.len().min(length - block.len())));
+            }
+            if block.len() == length {
+                return Ok(block.freeze());
+            }
+            self.rest = self.chunks.next().await.unwrap_or(Err(Error::Changed));
+        }
+    }
+}

@@ -1,0 +1,298 @@
+//! An origin's names and attributes, remembered for as long as the user allows.
+
+mod pages;
+mod records;
+mod walk;
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use forebay_origin::{Attr, Entry, Error, Kind, Origin, Result};
+use forebay_tier::Tier;
+use futures::TryStreamExt;
+use parking_lot::Mutex;
+
+use self::pages::Pages;
+use self::records::{Moment, Record, Records};
+
+/// Records past this much spill to the tier.
+const RESIDENT_BYTES_MAX: usize = 64 << 20;
+/// A directory is listed once this many of its names have been asked for one by one, and again at each multiple
+/// of four, each time up to so many names for each.
+const MISSES_BEFORE_LISTING: u32 = 4;
+const NAMES_LISTED_PER_MISS: usize = 1000;
+/// Directories whose misses are counted. More start the count again.
+const COUNTED_DIRECTORIES_MAX: usize = 1 << 14;
+
+/// How long answers are trusted. [`Duration::MAX`] is forever.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CatalogOptions {
+    /// For attributes and listings.
+    pub ttl: Duration,
+    /// For names that do not exist.
+    pub negative_ttl: Duration,
+    /// The most that is remembered, in memory and spilled together.
+    pub bytes_max: Option<u64>,
+}
+
+/// What is at a path.
+#[derive(Clone, Debug)]
+pub struct Known {
+    /// `None` if nothing is.
+    pub attr: Option<Attr>,
+    /// How much longer this may be believed.
+    pub trust: Duration,
+}
+
+/// The metadata of one origin.
+pub struct Catalog {
+    origin: Arc<dyn Origin>,
+    options: CatalogOptions,
+    records: Mutex<Records>,
+    /// One listing of a directory runs at a time, and those who wait for it may then need none.
+    listing: Mutex<HashMap<PathBuf, Weak<tokio::sync::Mutex<()>>>>,
+    misses: Mutex<HashMap<PathBuf, u32>>,
+}
+
+/// The root is recorded in itself, under a name that nothing else can have.
+fn split(path: &Path) -> (&Path, &OsStr) {
+    path.parent().zip(path.file_name()).unwrap_or((path, OsStr::new("/")))
+}
+
+impl Catalog {
+    /// A catalog of `origin` that spills to `tier`.
+    pub fn new(origin: Arc<dyn Origin>, tier: Option<Arc<dyn Tier>>, options: CatalogOptions) -> Arc<Self> {
+        let records = Mutex::new(Records::new(Pages::new(RESIDENT_BYTES_MAX, tier), options.bytes_max));
+        Arc::new(Self { origin, options, records, listing: Mutex::default(), misses: Mutex::default() })
+    }
+
+    /// How long answers are trusted.
+    pub fn options(&self) -> CatalogOptions {
+        self.options
+    }
+
+    /// What is at `path`, as recently as the options demand. `expected` is what it was last seen to be.
+    pub async fn stat(self: &Arc<Self>, path: &Path, expected: Option<Kind>) -> Result<Known> {
+        if self.options.ttl.is_zero() && self.options.negative_ttl.is_zero() {
+            return Ok(Known { attr: self.ask(path, expected).await?, trust: Duration::ZERO });
+        }
+        if let Some(known) = self.recall(path) {
+            return Ok(known);
+        }
+        self.note_miss(split(path).0);
+        self.check(path, expected).await
+    }
+
+    /// What is at `path` now, whatever is remembered.
+    pub async fn check(self: &Arc<Self>, path: &Path, expected: Option<Kind>) -> Result<Known> {
+        let (directory, name) = split(path);
+        let watch = Watch::new(self, directory);
+        let attr = self.ask(path, expected).await?;
+        let trust = self.ttl_of(attr.as_ref());
+        let mut records = self.records.lock();
+        let record = Record { asked: watch.began, outdated: false, attr };
+        let earlier = records.get(directory, name);
+        let overtaken =
+            !records.is_watched(watch.began) || earlier.as_ref().is_some_and(|other| other.asked > watch.began);
+        if !overtaken && (!trust.is_zero() || earlier.is_some() || record.attr.is_some()) {
+            records.put(directory, name, &record);
+        }
+        drop(records);
+        Ok(Known { attr: record.attr, trust: if overtaken { Duration::ZERO } else { trust } })
+    }
+
+    /// The names in a directory, as recently as the options demand.
+    pub async fn list(self: &Arc<Self>, directory: &Path) -> Result<Listing> {
+        loop {
+            if let Some(listing) = self.list_within(directory, self.options.ttl, usize::MAX).await? {
+                return Ok(listing);
+            }
+        }
+    }
+
+    /// Notes what this job has made of `path` at the origin.
+    pub fn record(&self, path: &Path, attr: Option<Attr>) {
+        let (directory, name) = split(path);
+        let mut records = self.records.lock();
+        let asked = records.now();
+        records.put(directory, name, &Record { asked, outdated: false, attr });
+    }
+
+    /// Notes that the attributes of `path` are no longer those remembered.
+    pub fn outdate(&self, path: &Path) {
+        let (directory, name) = split(path);
+        let mut records = self.records.lock();
+        if let Some(record) = records.get(directory, name).filter(|record| !record.outdated) {
+            records.put(directory, name, &Record { outdated: true, ..record });
+        }
+    }
+
+    /// Drops all that is remembered of what is inside a directory.
+    pub fn forget_tree(&self, directory: &Path) {
+        self.records.lock().forget_tree(directory);
+    }
+
+    async fn ask(&self, path: &Path, expected: Option<Kind>) -> Result<Option<Attr>> {
+        match self.origin.stat(path, expected).await {
+            Err(Error::NotFound) => Ok(None),
+            answer => answer.map(Some),
+        }
+    }
+
+    fn ttl_of(&self, attr: Option<&Attr>) -> Duration {
+        match attr {
+            Some(attr) if attr.is_settled() => self.options.ttl,
+            Some(_) => Duration::ZERO,
+            None => self.options.negative_ttl,
+        }
+    }
+
+    fn recall(&self, path: &Path) -> Option<Known> {
+        let (directory, name) = split(path);
+        let mut records = self.records.lock();
+        let listed = records.listed(directory).filter(|_| directory != path);
+        let (asked, attr) = match records.get(directory, name).filter(|record| Some(record.asked) >= listed) {
+            Some(record) if record.outdated => return None,
+            Some(record) => (record.asked, record.attr),
+            None => (listed?, None),
+        };
+        let trust = self.ttl_of(attr.as_ref()).saturating_sub(Duration::from_micros(records.now() - asked));
+        (!trust.is_zero()).then_some(Known { attr, trust })
+    }
+
+    /// One listing answers for a thousand names, so a directory in demand is listed.
+    fn note_miss(self: &Arc<Self>, directory: &Path) {
+        let mut misses = self.misses.lock();
+        if misses.len() >= COUNTED_DIRECTORIES_MAX {
+            misses.clear();
+        }
+        let count = misses.entry(directory.into()).or_default();
+        *count += 1;
+        let is_due = *count >= MISSES_BEFORE_LISTING && count.is_power_of_two() && count.ilog2().is_multiple_of(2);
+        if is_due {
+            let (catalog, directory, names_max) =
+                (self.clone(), directory.to_owned(), *count as usize * NAMES_LISTED_PER_MISS);
+            tokio::spawn(async move {
+                let listed_before = catalog.records.lock().listed(&directory);
+                let lasts = catalog.options.ttl.max(catalog.options.negative_ttl);
+                let listed = catalog.list_within(&directory, lasts, names_max).await;
+                if listed.is_ok_and(|listing| listing.is_some_and(|listing| Some(listing.since) != listed_before)) {
+                    catalog.misses.lock().remove(&directory);
+                }
+            });
+        }
+    }
+
+    /// `None` if there are too many names, or the records were dropped on the way.
+    async fn list_within(
+        self: &Arc<Self>,
+        directory: &Path,
+        age_max: Duration,
+        names_max: usize,
+    ) -> Result<Option<Listing>> {
+        let watch = Watch::new(self, directory);
+        let oldest = watch.began.saturating_sub(age_max.as_micros().try_into().unwrap_or(u64::MAX));
+        let turn = self.turn_to_list(directory);
+        let _turn = turn.lock().await;
+        let listed = self.records.lock().listed(directory).filter(|listed| *listed >= oldest);
+        let since = match listed {
+            Some(listed) => listed,
+            None => {
+                let (asked, mut pages, mut names) = (self.records.lock().now(), self.origin.list(directory), 0);
+                while let Some(page) = pages.try_next().await? {
+                    names += page.len();
+                    if !self.put_listed(&watch, asked, page.into_iter().map(|entry| (entry.name, Some(entry.attr))))
+                        || names > names_max
+                    {
+                        return Ok(None);
+                    }
+                }
+                if !self.put_listed(&watch, asked, [(OsString::new(), None)]) {
+                    return Ok(None);
+                }
+                asked
+            }
+        };
+        Ok(Some(Listing { watch, since }))
+    }
+
+    fn put_listed(
+        &self,
+        watch: &Watch,
+        asked: Moment,
+        names: impl IntoIterator<Item = (OsString, Option<Attr>)>,
+    ) -> bool {
+        names.into_iter().all(|(name, attr)| {
+            let mut records = self.records.lock();
+            let is_whole = records.rely_on(watch.began);
+            if is_whole {
+                records.put(&watch.directory, &name, &Record { asked, outdated: false, attr });
+            }
+            is_whole
+        })
+    }
+
+    fn turn_to_list(&self, directory: &Path) -> Arc<tokio::sync::Mutex<()>> {
+        let mut listing = self.listing.lock();
+        listing.retain(|_, turn| turn.strong_count() > 0);
+        listing.get(directory).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let turn = Arc::default();
+            listing.insert(directory.into(), Arc::downgrade(&turn));
+            turn
+        })
+    }
+}
+
+/// Lets work that began before a directory's records were dropped find that out.
+struct Watch {
+    catalog: Arc<Catalog>,
+    directory: PathBuf,
+    began: Moment,
+}
+
+impl Watch {
+    fn new(catalog: &Arc<Catalog>, directory: &Path) -> Self {
+        Self { catalog: catalog.clone(), directory: directory.into(), began: catalog.records.lock().watch(directory) }
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.catalog.records.lock().unwatch(self.began);
+    }
+}
+
+/// A directory's names, read from the catalog a few at a time so that no directory is too large.
+pub struct Listing {
+    watch: Watch,
+    since: Moment,
+}
+
+impl Listing {
+    /// How much longer the attributes in this listing may be believed.
+    pub fn trust(&self) -> Duration {
+        let catalog = &self.watch.catalog;
+        catalog.options.ttl.saturating_sub(Duration::from_micros(catalog.records.lock().now() - self.since))
+    }
+
+    /// Up to `count` entries whose names follow `after`, in byte order. None at the end.
+    pub async fn after(&mut self, after: &OsStr, count: usize) -> Result<Vec<Entry>> {
+        loop {
+            let Watch { catalog, directory, began } = &self.watch;
+            let entries = {
+                let mut records = catalog.records.lock();
+                let mut entries = records.entries(directory, after, self.since, count + 1);
+                entries.retain(|entry| entry.name != "/");
+                entries.truncate(count);
+                records.rely_on(*began).then_some(entries)
+            };
+            match entries {
+                Some(entries) => return Ok(entries),
+                None => *self = catalog.list(directory).await?,
+            }
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! Keeps what has been read from an origin, and fetches what will be.
+//!
+//! A [`Cache`] serves the bytes of one origin's files and a [`Catalog`] its names and attributes. A [`Sweeper`]
+//! joins the two to fetch small files before they are asked for. The caches of one process share a [`Pool`].
+//!
+//! Blocks are keyed by origin, path and version, so nothing is ever invalidated: a new version is another object.
+
+mod buffers;
+mod cache;
+mod catalog;
+mod policy;
+mod pool;
+mod readahead;
+mod source;
+mod sweep;
+
+pub use cache::{Cache, CacheOptions, CachedFile, Served};
+pub use catalog::{Catalog, CatalogOptions, Known, Listing};
+pub use policy::Policy;
+pub use pool::Pool;
+pub use source::BlockSource;
+pub use sweep::Sweeper;
+
+/// The unit in which files are fetched and stored.
+pub const BLOCK_BYTES: u64 = 1 << 20;

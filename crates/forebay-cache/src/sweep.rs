@@ -1,0 +1,145 @@
+//! Fetches small files ahead of a job that is reading its way through them.
+//!
+//! A few readers that wait for one small file each cannot fill a link. Once several files of a directory have been
+//! read, or of several directories side by side, their neighbours of the same type are fetched in parallel. Each
+//! file that the job reads pays for a fixed amount of this, which bounds the waste when the guess is wrong.
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use forebay_origin::Attr;
+use futures::StreamExt;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+use crate::buffers::Need;
+use crate::{Cache, CachedFile, Catalog};
+
+/// Larger files take long enough to read that read-ahead within them serves.
+const SMALL_BYTES_MAX: u64 = 4 << 20;
+/// Files fetched ahead for each that is read, counted in units of this size.
+const CREDIT_PER_UNIT: usize = 16;
+const UNIT_BYTES: u64 = 256 << 10;
+const CREDIT_MAX: usize = 1 << 14;
+const FETCHES_MAX: usize = 48;
+/// Reads that show a sweep of a directory, of its parent, and so on up.
+const READS_BY_HEIGHT: [u32; 4] = [4, 12, 32, 96];
+/// The different children that those reads must have been in.
+const SPREAD_MIN: usize = 3;
+/// Bounds on what is followed. Past them, counting starts again, and further sweeps wait.
+const DIRECTORIES_MAX: usize = 1 << 14;
+const SWEEPS_MAX: usize = 64;
+
+/// Watches a job's reads, and fetches ahead of them.
+pub struct Sweeper {
+    cache: Arc<Cache>,
+    catalog: Arc<Catalog>,
+    seen: Mutex<Seen>,
+    credit: Semaphore,
+    fetches: Arc<Semaphore>,
+    sweeps: Arc<Semaphore>,
+}
+
+#[derive(Default)]
+struct Seen {
+    /// By directory, and by how far below it the files were.
+    activity: HashMap<(PathBuf, usize), Activity>,
+    extensions: HashSet<OsString>,
+}
+
+#[derive(Default)]
+struct Activity {
+    reads: u32,
+    children: Vec<OsString>,
+    swept: bool,
+}
+
+fn units(attr: &Attr) -> u32 {
+    1 + (attr.size / UNIT_BYTES) as u32
+}
+
+/// Numbered endings, as in `data.17`, are all one type.
+fn extension(path: &Path) -> &OsStr {
+    path.extension().filter(|ending| !ending.as_encoded_bytes().iter().all(u8::is_ascii_digit)).unwrap_or_default()
+}
+
+impl Sweeper {
+    /// A sweeper that finds files in `catalog` and puts them in `cache`.
+    pub fn new(cache: Arc<Cache>, catalog: Arc<Catalog>) -> Arc<Self> {
+        let (fetches, sweeps) = (Semaphore::new(FETCHES_MAX).into(), Semaphore::new(SWEEPS_MAX).into());
+        Arc::new(Self { cache, catalog, seen: Mutex::default(), credit: Semaphore::new(0), fetches, sweeps })
+    }
+
+    /// Notes that the job is about to read a file for the first time.
+    pub fn note(self: &Arc<Self>, file: &CachedFile) {
+        if file.attr.size > SMALL_BYTES_MAX || !self.cache.admits(&file.path) {
+            return;
+        }
+        if self.credit.available_permits() < CREDIT_MAX {
+            self.credit.add_permits(CREDIT_PER_UNIT * units(&file.attr) as usize);
+        }
+        // A sweep of cached files is still worth its listings, where those are remembered.
+        if self.catalog.options().ttl.is_zero() && self.cache.has_start(file) {
+            return;
+        }
+        let mut seen = self.seen.lock();
+        if seen.activity.len() + seen.extensions.len() > DIRECTORIES_MAX {
+            *seen = Seen::default();
+        }
+        if !seen.extensions.contains(extension(&file.path)) {
+            seen.extensions.insert(extension(&file.path).into());
+        }
+        let levels = file.path.ancestors().skip(1).zip(file.path.iter().rev()).zip(READS_BY_HEIGHT).enumerate();
+        for (height, ((directory, child), reads_min)) in levels.collect::<Vec<_>>().into_iter().rev() {
+            let activity = seen.activity.entry((directory.into(), height)).or_default();
+            if activity.swept {
+                return;
+            }
+            activity.reads += 1;
+            if activity.children.len() < SPREAD_MIN && !activity.children.iter().any(|known| known == child) {
+                activity.children.push(child.into());
+            }
+            if activity.reads >= reads_min
+                && activity.children.len() == SPREAD_MIN
+                && let Ok(turn) = self.sweeps.clone().try_acquire_owned()
+            {
+                activity.swept = true;
+                let sweep = self.clone().sweep(directory.into(), height);
+                tokio::spawn(async move { (sweep.await, turn) });
+                return;
+            }
+        }
+    }
+
+    async fn sweep(self: Arc<Self>, directory: PathBuf, depth: usize) -> Option<()> {
+        let mut files = self.catalog.walk(directory, depth);
+        // Files that are passed over cost a little too, for their share of the listings.
+        let mut passed = 0_u32;
+        while let Some((path, attr)) = files.next().await {
+            let likely =
+                |attr: &Attr| attr.size <= SMALL_BYTES_MAX && self.seen.lock().extensions.contains(extension(&path));
+            let file = attr.ok().filter(likely).map(|attr| self.cache.file(&path, &attr));
+            let Some(file) = file.filter(|file| !self.cache.has_start(file)) else {
+                passed += 1;
+                self.credit.acquire_many(passed.is_multiple_of(16).into()).await.ok()?.forget();
+                continue;
+            };
+            let turn = loop {
+                self.credit.acquire_many(units(&file.attr)).await.ok()?.forget();
+                let turn = self.fetches.clone().acquire_owned().await.ok()?;
+                // Those in flight need room too. What cannot be kept would be fetched twice.
+                let in_flight = (FETCHES_MAX - self.fetches.available_permits()) as u64;
+                if self.cache.pool().has_spare_room(file.attr.size * in_flight) {
+                    break turn;
+                }
+                self.credit.forget_permits(usize::MAX);
+            };
+            let cache = self.cache.clone();
+            // A failure shows when a reader gets there.
+            tokio::spawn(async move { (cache.fill_for(&file, Need::Perhaps, |_| ()).await, turn) });
+        }
+        Some(())
+    }
+}
