@@ -1,6 +1,9 @@
 //! The `forebay` command line.
 
 mod commands;
+mod daemon;
+mod process;
+mod terminal;
 
 use std::process::ExitCode;
 
@@ -8,15 +11,40 @@ use clap::Parser;
 
 /// Puts a job's node-local disks and memory in front of slow shared storage.
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "forebay", version)]
 enum Cli {
+    Run(commands::run::Run),
+    Mount(commands::mount::Mount),
+    Unmount(commands::unmount::Unmount),
+    Status(commands::status::Status),
+    Warm(commands::warm::Warm),
     Config(commands::config::Config),
+    Doctor(commands::doctor::Doctor),
+    Bench(commands::bench::Bench),
     Adios(commands::adios::Adios),
+    #[command(hide = true, subcommand)]
+    Internal(daemon::Internal),
 }
 
-fn main() -> anyhow::Result<ExitCode> {
-    match Cli::parse() {
+fn main() -> ExitCode {
+    let result = match Cli::parse() {
+        Cli::Run(command) => command.run(),
+        Cli::Mount(command) => command.run(),
+        Cli::Unmount(command) => command.run(),
+        Cli::Status(command) => command.run(),
+        Cli::Warm(command) => command.run(),
         Cli::Config(command) => command.run(),
+        Cli::Doctor(command) => command.run(),
+        Cli::Bench(command) => command.run(),
         Cli::Adios(command) => command.run(),
-    }
+        Cli::Internal(command) => command.run(),
+    };
+    result.unwrap_or_else(|error| {
+        let reader_left =
+            error.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == std::io::ErrorKind::BrokenPipe);
+        if !reader_left {
+            terminal::say(&format!("{error:#}"));
+        }
+        ExitCode::FAILURE
+    })
 }

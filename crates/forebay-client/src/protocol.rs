@@ -1,0 +1,154 @@
+//! What a daemon is asked and what it answers. Paths travel as `OsString`, since they need not be UTF-8.
+
+use std::ffi::OsString;
+
+use forebay_config::Settings;
+use serde::{Deserialize, Serialize};
+
+/// What a daemon is to serve.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plan {
+    /// Who sees the mounts, and for how long.
+    pub purpose: Purpose,
+    /// The mounts, none inside another.
+    pub mounts: Vec<MountPlan>,
+    /// The options, which all of them share.
+    pub settings: Settings,
+}
+
+/// Who sees a daemon's mounts, and for how long.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Purpose {
+    /// The tasks that join, until the last one leaves.
+    Run,
+    /// Everyone, until they are unmounted.
+    Mount,
+}
+
+/// One origin at one place.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MountPlan {
+    /// A URL or an absolute path.
+    pub origin: OsString,
+    /// An absolute path with no symlinks, or `/dev/fd/N`.
+    pub at: OsString,
+}
+
+/// What a client asks. Each is answered by any number of notices and progress reports, then one other reply.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Starts serving, unless that has happened. For `run`, the connection then counts as a task until it leaves.
+    Join(Box<Plan>),
+    /// Ends a task, once what it wrote has drained.
+    Leave,
+    /// Describes each mount.
+    Status,
+    /// Fetches a file or a tree.
+    Warm {
+        /// The mount's place in the plan.
+        mount: usize,
+        /// Relative to the mount.
+        path: OsString,
+    },
+    /// Waits for the drain of a file or a tree.
+    Sync {
+        /// The mount's place in the plan.
+        mount: usize,
+        /// Relative to the mount.
+        path: OsString,
+    },
+    /// Drains, unmounts and ends.
+    Unmount,
+}
+
+/// What a daemon says.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    /// A line for the user.
+    Notice(String),
+    /// How far a request has come.
+    Progress(Progress),
+    /// The mounts are ready. With it come descriptors of the namespaces to enter, if any, in order.
+    Joined {
+        /// Where each mount is, which is not where it was planned on a machine without user namespaces.
+        places: Vec<OsString>,
+    },
+    /// Each mount's state.
+    Status(Vec<Status>),
+    /// The request is carried out.
+    Done,
+    /// The request failed, for this reason.
+    Failed(String),
+}
+
+/// How far a transfer has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    /// Dealt with so far.
+    pub done_bytes: u64,
+    /// Known of so far.
+    pub total_bytes: u64,
+}
+
+/// One mount's state; `forebay status --json` prints this.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Status {
+    /// The daemon's process.
+    pub pid: u32,
+    /// The origin, for display.
+    pub origin: String,
+    /// Where it is mounted, for display.
+    pub mountpoint: String,
+    /// Where it was planned and where it is, exactly.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub places: Vec<OsString>,
+    /// The profile in force.
+    pub profile: Option<String>,
+    /// `store`, `node` or `read-only`.
+    pub durability: String,
+    /// `ssd` or `memory`.
+    pub tier: String,
+    /// The cache's directory, for display.
+    pub cache_dir: String,
+    /// The tier's budget.
+    pub capacity_bytes: u64,
+    /// What the tier holds, for all the jobs that share it.
+    pub cached_bytes: u64,
+    /// Read from the tier. What the kernel serves from its own cache is not counted.
+    pub hit_bytes: u64,
+    /// Read fresh from the origin.
+    pub miss_bytes: u64,
+    /// The share of hits, once there has been a read.
+    pub hit_rate: Option<f64>,
+    /// Requests to the origin.
+    pub origin_requests: u64,
+    /// Requests that were made again.
+    pub origin_retries: u64,
+    /// Bytes of files received.
+    pub origin_read_bytes: u64,
+    /// Bytes of files sent.
+    pub origin_written_bytes: u64,
+    /// Written, and not yet at the origin.
+    pub pending_bytes: u64,
+    /// Files and names that have changed, and not yet at the origin.
+    pub pending_changes: u64,
+    /// The latest bursts of writes, oldest first.
+    pub bursts: Vec<Burst>,
+    /// What is failing, or has failed for good.
+    pub errors: Vec<String>,
+    /// The latest warnings of the log.
+    pub warnings: Vec<String>,
+}
+
+/// Writes with no long pause between them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Burst {
+    /// When it began, in seconds since 1970.
+    pub started: u64,
+    /// Its size.
+    pub bytes: u64,
+    /// From its first write until its last write, `fsync` or `close` returned.
+    pub blocked_secs: f64,
+    /// From its first write until the origin had it all.
+    pub landed_secs: Option<f64>,
+}

@@ -1,0 +1,51 @@
+//! Runs a request on the thread that read it, unless it has to wait.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use forebay_fs::{Errno, Result};
+use rustix::process::Signal;
+use tokio::runtime::Handle;
+
+/// How often a request that is still waiting looks for a signal to its caller.
+const SIGNAL_CHECK_PERIOD: Duration = Duration::from_millis(250);
+
+/// Passes the result of `work` to `reply`. If it has to wait, and `caller` is interrupted, it is dropped instead.
+pub(crate) fn run<T: Send + 'static>(
+    runtime: &Handle,
+    caller: Option<u32>,
+    work: impl Future<Output = Result<T>> + Send + 'static,
+    reply: impl FnOnce(Result<T>) + Send + 'static,
+) {
+    let _context = runtime.enter();
+    let mut work: Pin<Box<dyn Future<Output = Result<T>> + Send>> = Box::pin(work);
+    match work.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(result) => reply(result),
+        Poll::Pending => drop(runtime.spawn(async move {
+            loop {
+                match tokio::time::timeout(SIGNAL_CHECK_PERIOD, &mut work).await {
+                    Ok(result) => return reply(result),
+                    Err(_) if caller.is_some_and(is_interrupted) => return reply(Err(Errno::INTR)),
+                    Err(_) => {}
+                }
+            }
+        })),
+    }
+}
+
+/// Whether a thread is being killed, or has Ctrl-C waiting.
+///
+/// The kernel's own interrupts come for any signal, and programs do not expect a timer or a child's exit to fail a
+/// file operation. They also never come for reads of the page cache.
+fn is_interrupted(thread: u32) -> bool {
+    let status = std::fs::read(format!("/proc/{thread}/status")).unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let mask = |field: &str| {
+        let value = status.lines().find_map(|line| line.strip_prefix(field));
+        value.and_then(|value| u64::from_str_radix(value.trim(), 16).ok()).unwrap_or(0)
+    };
+    let pending = (mask("SigPnd:") | mask("ShdPnd:")) & !mask("SigBlk:");
+    // A fatal signal of any kind shows as SIGKILL.
+    [Signal::KILL, Signal::INT].iter().any(|signal| pending & 1 << (signal.as_raw() - 1) != 0)
+}

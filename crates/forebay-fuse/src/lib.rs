@@ -1,0 +1,50 @@
+//! Mounts a [`forebay_fs::Fs`], and translates the kernel's requests for it. No FUSE type leaves this crate.
+
+mod adapter;
+mod dispatch;
+mod mounting;
+mod translate;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use forebay_fs::{Fs, Stale};
+use fuser::{Config, INodeNo, Session, SessionACL};
+use tokio::runtime::Handle;
+use tokio::sync::mpsc::UnboundedReceiver;
+
+pub use self::mounting::{MountOptions, mount, mount_directly, unmount};
+
+/// Answers the kernel's requests on `device` from threads of its own, and calls `ended` once it is unmounted.
+pub fn serve(
+    fs: Arc<Fs>,
+    mut corrections: UnboundedReceiver<Stale>,
+    device: OwnedFd,
+    runtime: Handle,
+    ended: impl FnOnce() + Send + 'static,
+) -> io::Result<()> {
+    let mut config = Config::default();
+    // The threads read the local disk, so there are more of them than cores.
+    let threads = std::env::var("FB_THREADS").ok().and_then(|n| n.parse().ok());
+    config.n_threads = threads.or(Some(std::thread::available_parallelism()?.get().clamp(4, 16) * 2));
+    // The kernel has already decided who may use the mount.
+    let session = Session::from_fd(adapter::Adapter::new(fs, runtime), device, SessionACL::All, config)?;
+    let notifier = session.notifier();
+    // A correction takes locks that a request in flight may hold, so it cannot be sent from one.
+    std::thread::Builder::new().name("corrections".into()).spawn(move || {
+        while let Some(stale) = corrections.blocking_recv() {
+            // It fails when the kernel has forgotten the thing already.
+            let _ = match stale {
+                Stale::Name(parent, name) => notifier.inval_entry(INodeNo(parent.0), &name),
+            };
+        }
+    })?;
+    std::thread::Builder::new().name("session".into()).spawn(move || {
+        if let Err(error) = session.run() {
+            tracing::error!("the kernel's connection failed: {error}");
+        }
+        ended();
+    })?;
+    Ok(())
+}

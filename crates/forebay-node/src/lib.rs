@@ -1,0 +1,23 @@
+//! Assembles one node's daemon from its settings, and answers its clients. How it is mounted is the caller's affair.
+
+mod daemon;
+mod logging;
+pub mod machine;
+mod node;
+mod storage;
+mod volume;
+mod warm;
+
+pub use daemon::{Mounted, Mounter, serve};
+pub use node::Node;
+pub use storage::Storage;
+pub use volume::{Volume, open_origin};
+
+/// A size as people read it, such as `1.5 GiB`.
+pub fn human_bytes(bytes: u64) -> String {
+    let unit = bytes.max(1).ilog(1024);
+    match unit {
+        0 => format!("{bytes} B"),
+        _ => format!("{:.1} {}iB", bytes as f64 / 1024_f64.powi(unit as i32), &"KMGTPE"[unit as usize - 1..][..1]),
+    }
+}

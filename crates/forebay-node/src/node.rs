@@ -1,0 +1,84 @@
+//! A plan's volumes, and the storage that they share.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use forebay_cache::Pool;
+use forebay_client::{ADDRESS_ATTRIBUTE, Address, Plan, Purpose, Status};
+use forebay_fs::Owners;
+
+use crate::{Storage, Volume, machine, open_origin, storage};
+
+/// What one daemon serves.
+pub struct Node {
+    /// What it was asked for.
+    pub plan: Plan,
+    /// Its tier, unless there was room for none.
+    pub storage: Option<Storage>,
+    /// One for each mount of the plan.
+    pub volumes: Vec<Arc<Volume>>,
+}
+
+impl Node {
+    /// Opens the origins and the tier.
+    pub async fn start(plan: Plan, address: &Address) -> Result<Self> {
+        let settings = &plan.settings;
+        let origins =
+            futures::future::try_join_all(plan.mounts.iter().map(|mount| open_origin(&mount.origin, settings))).await?;
+        // A daemon stays outside the namespace of `run`, so those mounts hide nothing from it.
+        let covered = plan.mounts.iter().filter(|_| plan.purpose == Purpose::Mount).map(|mount| Path::new(&mount.at));
+        let storage = Storage::open(settings, &covered.collect::<Vec<_>>())?;
+        let tier = storage.as_ref().filter(|_| settings.cache_size != Some(0)).map(|storage| storage.tier.clone());
+        let pool = Pool::new(tier, storage::policy(settings), settings.buffer_size);
+        let mut volumes = Vec::new();
+        for (number, origin) in origins.into_iter().enumerate() {
+            let address = Some((ADDRESS_ATTRIBUTE.into(), address.attribute_prefix(number).into()));
+            let options = forebay_fs::Options { address, ..fs_options(&plan) };
+            volumes.push(Arc::new(Volume::new(origin, settings, &pool, options).await?));
+        }
+        Ok(Self { plan, storage, volumes })
+    }
+
+    /// The state of each volume, but for where it is mounted.
+    pub fn status(&self) -> Vec<Status> {
+        let (settings, storage) = (&self.plan.settings, self.storage.as_ref());
+        let usage = storage.map(|storage| storage.tier.usage()).unwrap_or_default();
+        let status = |volume: &Arc<Volume>| Status {
+            pid: std::process::id(),
+            profile: settings.profile.map(|profile| profile.to_string()),
+            durability: if settings.read_only { "read-only" } else { settings.durability.as_str() }.into(),
+            tier: storage.map_or("none", |storage| storage.kind.as_str()).into(),
+            cache_dir: storage.map(|storage| storage.directory.display().to_string()).unwrap_or_default(),
+            capacity_bytes: usage.capacity_bytes,
+            cached_bytes: usage.cached_bytes,
+            ..volume.status()
+        };
+        self.volumes.iter().map(status).collect()
+    }
+
+    /// Whether the kernel must check permissions. Without that, other users would act with the daemon's rights.
+    pub fn kernel_checks_permissions(plan: &Plan) -> bool {
+        let shares = |option: &String| ["allow_other", "allow_root", "default_permissions"].contains(&option.as_str());
+        plan.settings.fuse_options.iter().any(shares)
+    }
+}
+
+fn fs_options(plan: &Plan) -> forebay_fs::Options {
+    let settings = &plan.settings;
+    let for_all = !machine::maps_all_users() || (plan.purpose == Purpose::Run && !machine::may_mount());
+    let owners = Owners {
+        uid: settings.uid.filter(|_| !for_all).unwrap_or(rustix::process::geteuid().as_raw()),
+        gid: settings.gid.filter(|_| !for_all).unwrap_or(rustix::process::getegid().as_raw()),
+        file_mode: settings.file_mode as u16,
+        directory_mode: settings.dir_mode as u16,
+        for_all,
+    };
+    forebay_fs::Options {
+        read_only: settings.read_only,
+        owners,
+        kernel_checks_permissions: Node::kernel_checks_permissions(plan),
+        kernel_list_ttl: settings.kernel_list_cache_ttl,
+        address: None,
+    }
+}

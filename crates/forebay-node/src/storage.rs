@@ -1,0 +1,138 @@
+//! Chooses where the cache goes, and how large it is.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use forebay_cache::Policy;
+use forebay_config::{Settings, Tier as TierKind};
+use forebay_origin::{FileSystem, Medium};
+use forebay_tier::{DirectoryTier, Tier};
+
+use crate::{human_bytes, machine};
+
+/// Where schedulers and sites say that a node's scratch space is, then where it usually is.
+const SCRATCH_VARIABLES: [&str; 4] = ["SLURM_TMPDIR", "LOCAL_SCRATCH", "PBS_JOBFS", "TMPDIR"];
+const SCRATCH_DIRECTORIES: [&str; 7] =
+    ["/mnt/localssd", "/opt/dlami/nvme", "/local", "/scratch/local", "/scratch", "/var/tmp", "/tmp"];
+const MEMORY_DIRECTORY: &str = "/dev/shm";
+/// Under the 5 GiB that Kubernetes sidecars commonly get.
+const CONTAINER_BYTES: u64 = 4 << 30;
+/// A disk with less free than this is passed over.
+const CANDIDATE_FREE_BYTES_MIN: u64 = 256 << 20;
+
+/// An open tier, and how it came to be chosen.
+pub struct Storage {
+    /// The tier.
+    pub tier: Arc<dyn Tier>,
+    /// What it is on.
+    pub kind: TierKind,
+    /// The directory that the user gave, or that was chosen.
+    pub directory: PathBuf,
+    /// Whether Forebay chose the directory.
+    pub chosen: bool,
+}
+
+pub(crate) fn policy(settings: &Settings) -> Policy {
+    use forebay_config::Policy::*;
+    match settings.policy {
+        Lru => Policy::Lru,
+        Lfu => Policy::Lfu,
+        Fifo => Policy::Fifo,
+        Lifo => Policy::Lifo,
+        Epoch => Policy::Epoch,
+    }
+}
+
+impl Storage {
+    /// Opens the tier that the settings ask for, or else the best there is. None may lie under `covered` directories.
+    ///
+    /// With no room anywhere it warns and gives `None`, since reads do not need a cache.
+    pub fn open(settings: &Settings, covered: &[&Path]) -> Result<Option<Self>> {
+        let is_covered = |directory: &Path| {
+            let existing = directory.ancestors().find_map(|ancestor| ancestor.canonicalize().ok());
+            existing.is_some_and(|existing| covered.iter().any(|mountpoint| existing.starts_with(mountpoint)))
+        };
+        let Some(directory) = &settings.cache_dir else {
+            let mut usable = candidates(settings.tier).into_iter().filter(|directory| !is_covered(directory));
+            let storage = usable.find_map(|directory| Self::open_in(&directory, settings).ok());
+            if storage.is_none() && settings.tier == Some(TierKind::Ssd) {
+                bail!("found no local disk with room for --tier ssd; give one with --cache-dir, or use --tier memory");
+            } else if storage.is_none() {
+                tracing::warn!("found no local disk or memory with room for a cache; give one with --cache-dir");
+            }
+            return Ok(storage);
+        };
+        if is_covered(directory) {
+            bail!("the mount would hide the cache directory {}; give a --cache-dir outside it", directory.display());
+        }
+        let shown = directory.display();
+        match Self::open_in(directory, settings) {
+            Ok(storage) if settings.tier == Some(TierKind::Memory) && storage.kind != TierKind::Memory => {
+                bail!(
+                    "--tier memory needs a tmpfs, and {shown} is not one; leave out --cache-dir, or give one in {MEMORY_DIRECTORY}"
+                )
+            }
+            Ok(storage) => Ok(Some(storage)),
+            Err(error) if matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => {
+                tracing::warn!(
+                    "cannot cache in {shown}: {error}. Going on without; free some space or give another --cache-dir"
+                );
+                Ok(None)
+            }
+            Err(error) => bail!("cannot cache in {shown}: {error}; give a --cache-dir that you can write to"),
+        }
+    }
+
+    /// Where a user's tier is inside a cache directory, which others may share.
+    pub fn tier_root(directory: &Path) -> PathBuf {
+        directory.join(format!("forebay-{}", rustix::process::geteuid().as_raw()))
+    }
+
+    /// One line for the user.
+    pub fn describe(&self) -> String {
+        let medium = if self.kind == TierKind::Memory { "memory" } else { "disk" };
+        let size = human_bytes(self.tier.usage().capacity_bytes);
+        format!("caching up to {size} on {medium}, in {}", Self::tier_root(&self.directory).display())
+    }
+
+    fn open_in(directory: &Path, settings: &Settings) -> io::Result<Self> {
+        std::fs::create_dir_all(directory)?;
+        let in_memory = FileSystem::of(directory)?.medium == Medium::Memory;
+        let tier = DirectoryTier::open(&Self::tier_root(directory), u64::MAX, policy(settings).ranking())?;
+        let usage = tier.usage();
+        let available = free_bytes(directory) + usage.cached_bytes + usage.pinned_bytes;
+        let fitting = match () {
+            () if in_memory => (available / 2).min(machine::memory_bytes() / 4),
+            () if machine::is_container() => (available / 2).min(CONTAINER_BYTES),
+            () => available / 2,
+        };
+        // With the cache off, writes still pass through the tier.
+        let capacity_bytes = settings.cache_size.filter(|size| *size > 0).unwrap_or(fitting);
+        if available < 1 << 20 {
+            return Err(rustix::io::Errno::NOSPC.into());
+        }
+        tier.resize(capacity_bytes)?;
+        let kind = if in_memory { TierKind::Memory } else { TierKind::Ssd };
+        Ok(Self { tier: Arc::new(tier), kind, directory: directory.into(), chosen: settings.cache_dir.is_none() })
+    }
+}
+
+fn free_bytes(directory: &Path) -> u64 {
+    rustix::fs::statvfs(directory).map_or(0, |space| space.f_bavail.saturating_mul(space.f_frsize))
+}
+
+/// Local disks, then memory.
+fn candidates(wanted: Option<TierKind>) -> Vec<PathBuf> {
+    let named =
+        SCRATCH_VARIABLES.iter().filter_map(std::env::var_os).map(PathBuf::from).filter(|path| path.is_absolute());
+    let all: Vec<_> = named.chain(SCRATCH_DIRECTORIES.map(PathBuf::from)).collect();
+    let is_on = |directory: &Path, medium| FileSystem::of(directory).is_ok_and(|found| found.medium == medium);
+    let has_room =
+        |directory: &Path| free_bytes(directory) >= CANDIDATE_FREE_BYTES_MIN || Storage::tier_root(directory).exists();
+    let disks =
+        all.iter().filter(|path| wanted != Some(TierKind::Memory) && is_on(path, Medium::Disk) && has_room(path));
+    let memory = [MEMORY_DIRECTORY.into()].into_iter().chain(all.clone());
+    disks.cloned().chain(memory.filter(|path| wanted != Some(TierKind::Ssd) && is_on(path, Medium::Memory))).collect()
+}

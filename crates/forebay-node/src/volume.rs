@@ -1,0 +1,118 @@
+//! One origin, with all that stands in front of it.
+
+use std::ffi::OsStr;
+use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use forebay_cache::{Cache, CacheOptions, Catalog, CatalogOptions, Pool};
+use forebay_client::Status;
+use forebay_config::Settings;
+use forebay_fs::{Fs, Stale};
+use forebay_origin::{Location, Origin, OriginOptions};
+use parking_lot::Mutex;
+use tokio::sync::mpsc::UnboundedReceiver;
+
+/// One origin as a file system.
+pub struct Volume {
+    /// The origin's address.
+    pub location: Location,
+    /// The file system.
+    pub fs: Arc<Fs>,
+    /// What the kernel must be told, for whoever mounts it to take.
+    pub corrections: Mutex<Option<UnboundedReceiver<Stale>>>,
+    pub(crate) origin: Arc<dyn Origin>,
+    pub(crate) cache: Arc<Cache>,
+    pub(crate) catalog: Arc<Catalog>,
+}
+
+/// Connects to the origin that `text` and the settings name.
+pub async fn open_origin(text: &OsStr, settings: &Settings) -> Result<(Location, Arc<dyn Origin>)> {
+    let mut location = Location::parse(text)?;
+    match (&mut location, &settings.only_dir) {
+        (_, None) => {}
+        (Location::Directory(path), Some(inner)) => path.push(inner),
+        (Location::Bucket { prefix, .. }, Some(inner)) => {
+            let joined = Path::new(prefix).join(inner);
+            *prefix = joined.to_str().context("names in a bucket are UTF-8, and --only-dir is not")?.into();
+        }
+    }
+    let options = OriginOptions {
+        endpoint: settings.custom_endpoint.clone(),
+        anonymous: settings.anonymous_access,
+        key_file: settings.key_file.clone(),
+        token_url: settings.token_url.clone(),
+        reuse_token: settings.reuse_token_from_url,
+        billing_project: settings.billing_project.clone(),
+        app_name: settings.app_name.clone(),
+        implicit_dirs: settings.implicit_dirs,
+        retry_attempts: settings.max_retry_attempts.and_then(NonZeroU32::new),
+        retry_sleep_max: settings.max_retry_sleep,
+        retry_multiplier: settings.retry_multiplier,
+        http_timeout: settings.http_client_timeout,
+        connections_per_host: settings.max_conns_per_host.and_then(|count| NonZeroUsize::new(count as usize)),
+        ops_per_second: settings.limit_ops_per_sec,
+        bytes_per_second: settings.limit_bytes_per_sec.and_then(|rate| NonZeroU64::new(rate.ceil() as u64)),
+        ..OriginOptions::default()
+    };
+    let origin = forebay_origin::open(&location, &options).await?;
+    Ok((location, origin))
+}
+
+impl Volume {
+    pub(crate) async fn new(
+        (location, origin): (Location, Arc<dyn Origin>),
+        settings: &Settings,
+        pool: &Arc<Pool>,
+        options: forebay_fs::Options,
+    ) -> Result<Self> {
+        let cache = Cache::new(pool.clone(), origin.clone(), cache_options(&location, settings)?);
+        let catalog_options = CatalogOptions {
+            ttl: settings.metadata_cache_ttl,
+            negative_ttl: settings.metadata_cache_negative_ttl,
+            bytes_max: settings.stat_cache_max_size,
+        };
+        let catalog = Catalog::new(origin.clone(), pool.tier().cloned(), catalog_options);
+        let (fs, corrections) = Fs::new(origin.clone(), cache.clone(), catalog.clone(), options).await?;
+        Ok(Self { location, fs, corrections: Mutex::new(Some(corrections)), origin, cache, catalog })
+    }
+
+    /// The part of the status that is this origin's own.
+    pub(crate) fn status(&self) -> Status {
+        let (served, traffic) = (self.cache.served(), self.origin.traffic());
+        let read_bytes = served.hit_bytes + served.miss_bytes;
+        Status {
+            origin: self.location.to_string(),
+            hit_bytes: served.hit_bytes,
+            miss_bytes: served.miss_bytes,
+            hit_rate: (read_bytes > 0).then(|| served.hit_bytes as f64 / read_bytes as f64),
+            origin_requests: traffic.requests,
+            origin_retries: traffic.retries,
+            origin_read_bytes: traffic.bytes_in,
+            origin_written_bytes: traffic.bytes_out,
+            errors: traffic.retrying.map(|reason| format!("retrying: {reason}")).into_iter().collect(),
+            ..Status::default()
+        }
+    }
+}
+
+fn cache_options(location: &Location, settings: &Settings) -> Result<CacheOptions> {
+    let compile = |pattern: &Option<String>| pattern.as_deref().map(regex::Regex::new).transpose();
+    let (include, exclude) =
+        (compile(&settings.file_cache_include_regex)?, compile(&settings.file_cache_exclude_regex)?);
+    // As in gcsfuse, the patterns see `bucket/object`.
+    let root = match location {
+        Location::Directory(path) => path.clone(),
+        Location::Bucket { bucket, prefix, .. } => Path::new(bucket).join(prefix),
+    };
+    let filters = include.is_some() || exclude.is_some();
+    let filter = move |path: &Path| {
+        let matches = |pattern: &regex::Regex| pattern.is_match(&root.join(path).to_string_lossy());
+        include.as_ref().is_none_or(matches) && !exclude.as_ref().is_some_and(matches)
+    };
+    Ok(CacheOptions {
+        whole_files: settings.file_cache_cache_file_for_range_read,
+        filter: filters.then(|| Arc::new(filter) as _),
+    })
+}

@@ -1,0 +1,74 @@
+//! `forebay mount`: an origin at a directory, for every program, until it is unmounted.
+
+use std::ffi::{OsStr, OsString};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail, ensure};
+use forebay_client::{Address, MountPlan, Plan, Purpose};
+use forebay_config::Options;
+use forebay_origin::Location;
+use forebay_tier::ObjectId;
+
+use crate::daemon;
+
+/// Mount an origin, and return once it is ready
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  forebay mount --profile aiml-serving gs://bucket/models ~/models")]
+pub struct Mount {
+    /// A directory, gs://BUCKET/PREFIX, s3://BUCKET/PREFIX or az://CONTAINER/PREFIX
+    origin: OsString,
+
+    /// A directory, or /dev/fd/N for a FUSE device that is already mounted
+    mountpoint: PathBuf,
+
+    #[command(flatten)]
+    options: Options,
+}
+
+impl Mount {
+    pub fn run(self) -> Result<ExitCode> {
+        let settings = self.options.resolve(std::env::vars_os())?.settings;
+        let at = match daemon::handed_descriptor(self.mountpoint.as_os_str()) {
+            Some(_) => self.mountpoint.into(),
+            None => mount_point(&self.mountpoint)?,
+        };
+        let origin = origin_argument(&self.origin)?;
+        let is_taken = |found: &forebay_client::Found| found.is_inside && found.path.as_os_str().is_empty();
+        if forebay_client::find(at.as_ref()).is_ok_and(|found| found.iter().any(is_taken)) {
+            bail!("{} is already a Forebay mount; `forebay unmount` it first", at.display());
+        }
+        if at != origin && Path::new(&at).starts_with(&origin) {
+            bail!("the mount would contain itself; choose a mount point outside {}", origin.display());
+        }
+        let plan = Plan { purpose: Purpose::Mount, mounts: vec![MountPlan { origin, at }], settings };
+        let address = Address::of(ObjectId::unique());
+        if plan.settings.foreground {
+            daemon::serve(address.listen()?, Some(plan))?;
+        } else {
+            daemon::join(&address, &plan)?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// An origin as a daemon needs it: a directory's path is made absolute, with no symlinks.
+pub fn origin_argument(text: &OsStr) -> Result<OsString> {
+    let Location::Directory(path) = Location::parse(text)? else { return Ok(text.into()) };
+    let resolved =
+        path.canonicalize().with_context(|| format!("cannot use {} as an origin; check its path", path.display()))?;
+    Ok(resolved.into())
+}
+
+/// A directory to mount on, absolute and with no symlinks. A mount whose daemon has died is cleared away.
+pub fn mount_point(path: &Path) -> Result<OsString> {
+    if rustix::fs::statfs(path).is_err_and(|errno| errno.kind() == ErrorKind::NotConnected) {
+        forebay_fuse::unmount(path, true)
+            .with_context(|| format!("cannot clear the dead mount at {}", path.display()))?;
+    }
+    let resolved =
+        path.canonicalize().with_context(|| format!("cannot mount on {}; make that directory", path.display()))?;
+    ensure!(resolved.is_dir(), "cannot mount on {}, which is not a directory", path.display());
+    Ok(resolved.into())
+}
