@@ -1,6 +1,7 @@
 //! Azure Blob Storage.
 
 mod account;
+mod writes;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,11 +12,12 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 use hyper::Method;
 use percent_encoding::percent_decode_str;
-use reqsign_azure_storage::RequestSigner;
+use reqsign_azure_storage::{Credential, RequestSigner};
 use roxmltree::Node;
 
 use self::account::Account;
 use crate::bucket::{Object, Page, Properties, Query, Service, Setup, parse_time, unquote};
+use crate::credentials::Credentials;
 use crate::http::{Client, Download, Pace, Request, encode_path};
 use crate::xml::{self, Element};
 use crate::{Error, Result};
@@ -26,7 +28,9 @@ const METADATA: &str = "x-ms-meta-";
 
 pub(crate) struct Azure {
     client: Client,
+    credentials: Option<Arc<Credentials<Credential>>>,
     endpoint: String,
+    container: String,
     /// The container's, with no slash at its end.
     url: String,
 }
@@ -37,7 +41,13 @@ impl Azure {
         let credentials = (!setup.options.anonymous).then(|| Arc::new(account.credentials(setup)));
         let signer = credentials.as_ref().map(|credentials| credentials.signer(RequestSigner::new()));
         let url = format!("{}/{}", account.endpoint, setup.bucket);
-        let azure = Self { client: Client { link: setup.link.clone(), signer }, endpoint: account.endpoint, url };
+        let azure = Self {
+            client: Client { link: setup.link.clone(), signer },
+            credentials,
+            endpoint: account.endpoint,
+            container: setup.bucket.into(),
+            url,
+        };
         azure.list(&Query::any_under(setup.root)).await?;
         Ok(azure)
     }

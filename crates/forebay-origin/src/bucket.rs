@@ -1,8 +1,11 @@
 //! A bucket as a tree of files, written once for all services. It keeps gcsfuse's conventions.
 
+mod copy;
+mod directories;
 mod listing;
 mod object;
 mod service;
+mod writable;
 
 use std::ffi::OsString;
 use std::ops::Range;
@@ -16,9 +19,10 @@ use bytes::Bytes;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use rustix::io::Errno;
 
+pub(crate) use self::copy::COPY_PART_SIZE;
 use self::object::Link as Symlink;
-pub(crate) use self::object::{Object, Properties, parse_time, unquote};
-pub(crate) use self::service::{Folders, Page, Query, Service, Setup};
+pub(crate) use self::object::{Object, Properties, etag, parse_time, unquote};
+pub(crate) use self::service::{Condition, Folders, Page, Query, Service, Setup, Source, Upload, Writes};
 use crate::http::{Link, Transport};
 use crate::{Attr, Cloud, Entry, Environment, Error, Kind, Location, Origin, OriginOptions, Result, Traffic, Version};
 use crate::{azure, credentials, gcs, is_staging, s3};
@@ -28,7 +32,7 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
 /// All three services stop here; Azure counts characters.
 const KEY_SIZE_MAX: usize = 1024;
 /// How many small requests one operation has in flight.
-const REQUESTS_MAX: usize = 32;
+pub(crate) const REQUESTS_MAX: usize = 32;
 /// Ends the name under which a file shows when a directory has its own.
 const SHADOWED: char = '\n';
 
@@ -172,6 +176,20 @@ impl Tree {
         Ok(self.file(&key).await?.map_or(key, |object| object.key))
     }
 
+    /// The same for a path, if it can name a file at all.
+    async fn key_of_file(&self, path: &Path) -> Result<Option<String>> {
+        match self.key(path) {
+            Ok(key) if key != self.root => self.real_key(key).await.map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    /// Azure's own marker of the directory `key`.
+    async fn folder_blob(&self, key: &str) -> Result<Option<Object>> {
+        let found = if self.cloud == Cloud::Azure { self.head(key).await? } else { None };
+        Ok(found.filter(|object| object.is_folder(self.cloud)))
+    }
+
     async fn stat(&self, key: &str, expected: Option<Kind>) -> Result<Attr> {
         if key == self.root {
             return Ok(self.directory_attr());
@@ -195,8 +213,8 @@ impl Tree {
         found?.ok_or(Error::NotFound)
     }
 
-    async fn read_all(&self, object: &Object, range: Range<u64>) -> Result<Vec<u8>> {
-        let chunks = self.service.download(&object.key, &object.tag, object.size, range);
+    async fn read_all(&self, source: Source<'_>) -> Result<Vec<u8>> {
+        let chunks = self.service.download(source.key, source.tag, source.size, source.range);
         Ok(chunks.try_collect::<Vec<_>>().await?.concat())
     }
 }
@@ -235,7 +253,9 @@ impl Origin for Bucket {
         let object = self.0.file(&self.0.key_to_read(path)?).await?.ok_or(Error::NotFound)?;
         match object.link(self.0.cloud).ok_or(Errno::INVAL)? {
             Symlink::Named(target) => Ok(target.into()),
-            Symlink::Content(size) => Ok(OsString::from_vec(self.0.read_all(&object, 0..size).await?).into()),
+            Symlink::Content(size) => {
+                Ok(OsString::from_vec(self.0.read_all(Source::of(&object, 0..size)).await?).into())
+            }
         }
     }
 

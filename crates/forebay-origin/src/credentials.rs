@@ -76,6 +76,10 @@ impl<K: SigningCredential> Credentials<K> {
         Self { is_reused, ..self }
     }
 
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
     pub async fn get(&self) -> Result<Arc<K>> {
         if !self.is_reused {
             return self.load().await;

@@ -1,14 +1,19 @@
 //! A directory as an origin: NFS, Lustre, GPFS or any other mounted file system.
 
+mod in_place;
 mod root;
+mod sparse;
+mod staging;
+mod upload;
 mod version;
+mod writable;
 
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -40,7 +45,7 @@ impl Directory {
     pub async fn open(path: &Path) -> Result<Self> {
         let typed = path.to_owned();
         let opening = blocking(move || {
-            let opened = std::fs::canonicalize(&typed).and_then(|real| Ok((Root::open(&real)?, real)));
+            let opened = std::fs::canonicalize(&typed).and_then(|real| Ok((Root::new(&real)?, real)));
             let (root, real) = opened.map_err(|error| explain(&typed, &error))?;
             Ok(Self {
                 root: Arc::new(root),
@@ -82,7 +87,7 @@ impl Origin for Directory {
     }
 
     async fn stat(&self, path: &Path, expected: Option<Kind>) -> Result<Attr> {
-        self.at(path, move |root, path| Ok(root.attr(&root.current_status(path, expected)?))).await
+        self.at(path, move |root, path| Ok(root.describe(&root.current_status(path, expected)?))).await
     }
 
     fn list(&self, directory: &Path) -> BoxStream<'static, Result<Vec<Entry>>> {
@@ -114,12 +119,7 @@ impl Origin for Directory {
     }
 
     async fn read_link(&self, path: &Path) -> Result<PathBuf> {
-        self.at(path, |root, path| {
-            let place = root.place(path)?;
-            let target = rustix::fs::readlinkat(place.parent(), place.name, Vec::new())?;
-            Ok(OsString::from_vec(target.into_bytes()).into())
-        })
-        .await
+        self.at(path, |root, path| Ok(root.read_link(path)?)).await
     }
 
     async fn access(&self, path: &Path, access: Access) -> Result<()> {
@@ -162,7 +162,7 @@ impl Listing {
             let (root, directory, names) = (root.clone(), directory.clone(), names.to_vec());
             blocking(move || {
                 let entry = |name: OsString| match Status::of(directory.as_fd(), &name, AtFlags::STATX_FORCE_SYNC) {
-                    Ok(status) => Some(Ok(Entry { name, attr: root.attr(&status) })),
+                    Ok(status) => Some(Ok(Entry { name, attr: root.describe(&status) })),
                     Err(Errno::NOENT | Errno::STALE) => None,
                     Err(errno) => Some(Err(errno.into())),
                 };

@@ -83,6 +83,10 @@ impl From<Errno> for Error {
             | Errno::NFILE => Self::Unavailable(format!("the origin's file system failed: {errno}")),
             Errno::NOSPC => Self::refused(errno, "the origin is full: free some space there"),
             Errno::DQUOT => Self::refused(errno, "the quota at the origin is used up: free some space or files there"),
+            Errno::ACCESS | Errno::PERM => {
+                Self::refused(errno, "the origin denies this user access: check the permissions there")
+            }
+            Errno::ROFS => Self::refused(errno, "the origin's file system is read-only on this node"),
             _ => Self::refused(errno, errno.to_string()),
         }
     }

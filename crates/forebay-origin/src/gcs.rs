@@ -2,6 +2,7 @@
 
 mod auth;
 mod folders;
+mod writes;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -34,6 +35,7 @@ pub(crate) struct Gcs {
     client: Client,
     endpoint: String,
     bucket: String,
+    root: String,
     billing_project: Option<String>,
     is_hierarchical: bool,
 }
@@ -49,6 +51,7 @@ impl Gcs {
             client: Client { link: setup.link.clone(), signer: auth::signer(setup, is_emulator)? },
             endpoint: endpoint.trim_end_matches("/storage/v1").into(),
             bucket: setup.bucket.into(),
+            root: setup.root.into(),
             billing_project: setup.options.billing_project.clone(),
             is_hierarchical: false,
         };

@@ -11,13 +11,16 @@ mod error;
 mod file_system;
 mod gcs;
 mod http;
+mod in_place;
 mod location;
 mod options;
 mod s3;
 pub mod stored;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod time;
 mod traffic;
+mod writable;
 mod xml;
 
 use std::ffi::OsStr;
@@ -32,9 +35,11 @@ use futures::stream::BoxStream;
 pub use attr::{Attr, Entry, Kind, Ownership, Version};
 pub use error::{Error, Result};
 pub use file_system::{FileSystem, Medium};
+pub use in_place::InPlace;
 pub use location::{Cloud, Location};
 pub use options::{Environment, OriginOptions};
 pub use traffic::Traffic;
+pub use writable::{Expect, Meta, PartId, PartLimits, Space, Stamp, UploadId, Writable};
 
 /// Connects to an origin, and checks that it exists and that the credentials work.
 ///
@@ -55,13 +60,18 @@ fn is_staging(name: &OsStr) -> bool {
     name.as_encoded_bytes().starts_with(STAGING.as_bytes())
 }
 
+fn reserved_name() -> Error {
+    let message = format!("names that start with {STAGING} are reserved, as are . and ..: choose another");
+    Error::refused(rustix::io::Errno::INVAL, message)
+}
+
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(Error::Unavailable(error.to_string())))
 }
 
-/// A store that files are read from.
+/// A store of files. Its methods that change them are those of [`Writable`].
 #[async_trait]
-pub trait Origin: Send + Sync + 'static {
+pub trait Origin: Writable {
     /// Tells this origin from every other, the same way in every process. Holds no secret.
     fn identity(&self) -> &str;
 

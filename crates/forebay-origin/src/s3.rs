@@ -1,6 +1,7 @@
 //! Amazon S3, and the stores that speak its protocol.
 
 mod config;
+mod writes;
 
 use std::ops::Range;
 use std::time::{Duration, SystemTime};
@@ -27,6 +28,7 @@ pub(crate) struct S3 {
     client: Client,
     /// The bucket's, with no slash at its end.
     url: String,
+    bucket: String,
     endpoint: Option<String>,
     requester_pays: bool,
 }
@@ -40,6 +42,7 @@ impl S3 {
             Ok::<_, Error>(Self {
                 client: Client { link: setup.link.clone(), signer },
                 url: config.bucket_url(setup.bucket, region)?,
+                bucket: setup.bucket.into(),
                 endpoint: config.endpoint.clone(),
                 requester_pays: setup.options.billing_project.is_some(),
             })

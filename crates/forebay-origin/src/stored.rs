@@ -22,3 +22,19 @@ pub mod time {
         time.ok_or_else(|| serde::de::Error::custom("the time is out of range"))
     }
 }
+
+/// The same for an optional time.
+pub(crate) mod optional_time {
+    use super::*;
+
+    #[derive(Serialize, Deserialize)]
+    struct Time(#[serde(with = "time")] SystemTime);
+
+    pub fn serialize<S: Serializer>(time: &Option<SystemTime>, serializer: S) -> Result<S::Ok, S::Error> {
+        time.map(Time).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<SystemTime>, D::Error> {
+        Ok(Option::<Time>::deserialize(deserializer)?.map(|time| time.0))
+    }
+}

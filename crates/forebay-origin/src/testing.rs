@@ -1,5 +1,7 @@
 //! An origin in memory, for the tests of other crates.
 
+mod writable;
+
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::ops::{Bound, Range};
@@ -15,7 +17,7 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use tokio::sync::watch;
 
-use crate::{Attr, Entry, Error, Kind, Origin, Result, Traffic, Version};
+use crate::{Attr, Entry, Error, Kind, Meta, Origin, PartLimits, Result, Stamp, Traffic, Version};
 
 /// Small, so that callers meet several pages and chunks.
 const PAGE_ENTRIES: usize = 100;
@@ -36,6 +38,18 @@ pub struct Counts {
     pub bytes_read: u64,
 }
 
+/// What a [`MemoryOrigin`] holds: each file, symlink and directory marker, with its content or target.
+pub type Snapshot = BTreeMap<PathBuf, (Kind, Bytes)>;
+
+/// When a change fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Moment {
+    /// Before it takes effect.
+    Before,
+    /// After it has, as when the answer is lost.
+    After,
+}
+
 /// Behaves like a flat bucket: a directory exists while it has a marker or anything in it. Clones share one store.
 #[derive(Clone, Default)]
 pub struct MemoryOrigin {
@@ -49,11 +63,21 @@ struct State {
     generation: u64,
     counts: Counts,
     failure: Option<Error>,
+    limits: Option<PartLimits>,
+    uploads: BTreeMap<u64, writable::Parts>,
+    bytes_written: u64,
+    changes: u64,
+    /// The number of the change that is to fail, and how.
+    fault: Option<(u64, Moment, Error)>,
+    observer: Option<Box<dyn FnMut(Snapshot) + Send>>,
 }
 
 struct Node {
     attr: Attr,
     content: Bytes,
+    stamp: Option<Stamp>,
+    /// The version that this is a copy or an update of.
+    derived_from: Option<Version>,
 }
 
 fn directory() -> Attr {
@@ -62,19 +86,42 @@ fn directory() -> Attr {
 
 impl State {
     fn insert(&mut self, path: &Path, kind: Kind, content: Bytes) -> Attr {
+        self.insert_with(path, kind, content, &Meta::default(), None)
+    }
+
+    fn insert_with(
+        &mut self,
+        path: &Path,
+        kind: Kind,
+        content: Bytes,
+        meta: &Meta,
+        derived_from: Option<Version>,
+    ) -> Attr {
         self.generation += 1;
         let attr = match kind {
             Kind::Directory => directory(),
             _ => Attr {
                 kind,
                 size: content.len() as u64,
-                modified: UNIX_EPOCH + Duration::from_secs(1_700_000_000 + self.generation),
+                modified: meta.modified.unwrap_or(UNIX_EPOCH + Duration::from_secs(1_700_000_000 + self.generation)),
                 version: Version(self.generation.to_le_bytes().into()),
                 ownership: None,
             },
         };
-        self.nodes.insert(path.to_owned(), Node { attr: attr.clone(), content });
+        self.nodes.insert(path.to_owned(), Node { attr: attr.clone(), content, stamp: meta.stamp, derived_from });
+        self.notify();
         attr
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        self.nodes.iter().map(|(path, node)| (path.clone(), (node.attr.kind, node.content.clone()))).collect()
+    }
+
+    fn notify(&mut self) {
+        if let Some(mut observer) = self.observer.take() {
+            observer(self.snapshot());
+            self.observer = Some(observer);
+        }
     }
 
     fn below<'a>(&'a self, directory: &'a Path) -> impl Iterator<Item = &'a Path> {
@@ -114,7 +161,40 @@ impl MemoryOrigin {
 
     /// Removes a file, or a directory with all that is in it.
     pub fn delete(&self, path: impl AsRef<Path>) {
-        self.state.lock().nodes.retain(|name, _| !name.starts_with(&path));
+        let mut state = self.state.lock();
+        state.nodes.retain(|name, _| !name.starts_with(&path));
+        state.notify();
+    }
+
+    /// All that a reader could see now.
+    pub fn snapshot(&self) -> Snapshot {
+        self.state.lock().snapshot()
+    }
+
+    /// Shows `observer` every state from now on, as it is reached. It must not call this origin.
+    pub fn observe(&self, observer: impl FnMut(Snapshot) + Send + 'static) {
+        self.state.lock().observer = Some(Box::new(observer));
+    }
+
+    /// Sets the limits that uploads and `put` are held to.
+    pub fn set_part_limits(&self, limits: PartLimits) {
+        self.state.lock().limits = Some(limits);
+    }
+
+    /// How many uploads are neither finished nor aborted.
+    pub fn open_uploads(&self) -> usize {
+        self.state.lock().uploads.len()
+    }
+
+    /// The requests so far that change something, unseen parts included. A rename is two.
+    pub fn changes(&self) -> u64 {
+        self.state.lock().changes
+    }
+
+    /// Lets `passing` more changes through and fails the next, and then all requests until [`fail`](Self::fail) ends that.
+    pub fn fail_change(&self, passing: u64, moment: Moment, error: Error) {
+        let mut state = self.state.lock();
+        state.fault = Some((state.changes + passing, moment, error));
     }
 
     /// The requests so far.
@@ -213,6 +293,11 @@ impl Origin for MemoryOrigin {
 
     fn traffic(&self) -> Traffic {
         let counts = self.counts();
-        Traffic { requests: counts.requests, bytes_in: counts.bytes_read, ..Traffic::default() }
+        Traffic {
+            requests: counts.requests,
+            bytes_in: counts.bytes_read,
+            bytes_out: self.state.lock().bytes_written,
+            ..Traffic::default()
+        }
     }
 }

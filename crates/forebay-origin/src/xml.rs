@@ -31,3 +31,7 @@ impl<'a> Element<'a> for Node<'a, 'a> {
         self.all(name).next()?.text()
     }
 }
+
+pub(crate) fn escape(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+}

@@ -51,8 +51,7 @@ impl Listing {
             let key = self.query.prefix.trim_end_matches('/');
             let is_folder = match tree.service.folders() {
                 Some(_) => tree.is_directory(key).await?,
-                None if tree.cloud == Cloud::Azure => tree.head(key).await?.is_some_and(|it| it.is_folder(tree.cloud)),
-                None => false,
+                None => tree.folder_blob(key).await?.is_some(),
             };
             return if is_folder { Ok(Vec::new()) } else { Err(Error::NotFound) };
         }

@@ -5,10 +5,13 @@ use std::time::SystemTime;
 
 use hyper::HeaderMap;
 use jiff::Timestamp;
+use rustix::io::Errno;
 
-use crate::http::header;
+use crate::http::{Request, header};
 use crate::{Attr, Cloud, Error, Kind, Result, Version};
 
+/// In Unix seconds. RFC 3339 has no earlier times.
+const YEAR_ONE: i64 = -62_135_596_800;
 /// The longest target that Linux allows.
 pub(super) const TARGET_SIZE_MAX: u64 = 4095;
 /// S3 lists no metadata, so a symlink is padded to this size, and a listing asks only about objects that have it.
@@ -24,6 +27,10 @@ pub(super) mod key {
     pub const AZURE_IS_LINK: &str = "is_symlink";
     pub const AZURE_IS_FOLDER: &str = "hdi_isfolder";
     pub const MODIFIED: &str = "forebaymtime";
+    /// Marks the write that made the content.
+    pub const STAMP: &str = "forebaystamp";
+    /// Marks the copy or the update that made the object.
+    pub const COPY: &str = "forebaycopy";
 }
 
 /// All that an object carries beside its bytes.
@@ -32,6 +39,23 @@ pub(crate) struct Properties {
     pub metadata: BTreeMap<String, String>,
     /// What a copy keeps, such as `content-type`, under the names of the HTTP headers.
     pub headers: BTreeMap<String, String>,
+}
+
+impl Properties {
+    pub(super) fn set_modified(&mut self, cloud: Cloud, time: SystemTime) -> Result<()> {
+        let time = Timestamp::try_from(time).ok().filter(|time| time.as_second() >= YEAR_ONE);
+        let time =
+            time.ok_or_else(|| Error::refused(Errno::INVAL, "a bucket keeps only times in the years 1 to 9999"))?;
+        self.metadata.insert(modified_key(cloud).into(), time.to_string());
+        Ok(())
+    }
+
+    /// As headers, whose names get these prefixes.
+    pub fn add_to(&self, request: Request, header_prefix: &str, metadata_prefix: &str) -> Request {
+        let headers = self.headers.iter().map(|pair| (header_prefix, pair));
+        let all = headers.chain(self.metadata.iter().map(|pair| (metadata_prefix, pair)));
+        all.fold(request, |request, (prefix, (name, value))| request.header(&format!("{prefix}{name}"), value))
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -120,7 +144,7 @@ impl Link<'_> {
     }
 }
 
-pub(super) fn modified_key(cloud: Cloud) -> &'static str {
+fn modified_key(cloud: Cloud) -> &'static str {
     if cloud == Cloud::Gcs { key::GCS_MODIFIED } else { key::MODIFIED }
 }
 
@@ -130,6 +154,10 @@ pub(crate) fn parse_time(text: &str) -> Option<SystemTime> {
         return jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text).ok()?.try_into().ok();
     }
     text.parse::<Timestamp>().ok()?.try_into().ok()
+}
+
+pub(crate) fn etag(headers: &HeaderMap) -> Result<String> {
+    Ok(unquote(header(headers, "etag").ok_or_else(|| Error::malformed("no ETag"))?).into())
 }
 
 /// Listings and headers differ in how they wrap one ETag.

@@ -3,16 +3,18 @@
 //! All go through one descriptor, since the root's path may come to name our own mount. None follows a symlink, which
 //! could lead out of the origin or into that mount.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::{Component, Path};
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Component, Path, PathBuf};
 
+use parking_lot::RwLock;
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatVfsMountFlags};
 use rustix::io::Errno;
 
-use super::version::Status;
+use super::version::{Status, has_nonce};
 use crate::traffic::Meter;
-use crate::{Attr, FileSystem, Kind, is_staging};
+use crate::{Attr, Error, FileSystem, Kind, Medium, Version, is_staging};
 
 /// Opens for reading without waiting on a FIFO or adopting a terminal.
 pub(super) const READ: OFlags = OFlags::RDONLY.union(OFlags::NONBLOCK).union(OFlags::NOCTTY);
@@ -25,6 +27,9 @@ pub(super) struct Root {
     is_nodev: bool,
     /// What `statx` needs after `open` to be current: NFS has just asked its server, and FUSE has not.
     sync_after_open: AtFlags,
+    pub is_remote: bool,
+    /// Shared while a file enters a staging directory, and exclusive while one is removed.
+    pub staging_use: RwLock<()>,
     pub meter: Meter,
 }
 
@@ -47,37 +52,101 @@ impl Place<'_> {
     pub fn status(&self, sync: AtFlags) -> Result<Status, Errno> {
         Status::of(self.parent(), self.name, sync)
     }
+
+    /// Makes a change to this name durable, so that later ones cannot outlive it.
+    pub fn sync(&self) -> crate::Result<()> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        match rustix::fs::openat(self.parent(), ".", flags, Mode::empty()).and_then(rustix::fs::fsync) {
+            // We may not read the directory, or its file system has no such call.
+            Ok(()) | Err(Errno::ACCESS | Errno::INVAL | Errno::NOTSUP | Errno::NOSYS) => Ok(()),
+            Err(errno) => Err(errno.into()),
+        }
+    }
 }
 
 impl Root {
-    pub fn open(path: &Path) -> Result<Self, Errno> {
+    pub fn new(path: &Path) -> Result<Self, Errno> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let descriptor = rustix::fs::open(path, flags, Mode::empty())?;
         let device = Status::of(descriptor.as_fd(), ".", AtFlags::STATX_FORCE_SYNC)?.device;
-        let is_nfs = FileSystem::from_statfs(&rustix::fs::fstatfs(&descriptor)?).name == "nfs";
+        let file_system = FileSystem::from_statfs(&rustix::fs::fstatfs(&descriptor)?);
         Ok(Self {
             device,
             has_openat2: rustix::fs::openat2(&descriptor, ".", flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).is_ok(),
             is_nodev: rustix::fs::fstatvfs(&descriptor)?.f_flag.contains(StatVfsMountFlags::NODEV),
-            sync_after_open: if is_nfs { AtFlags::empty() } else { AtFlags::STATX_FORCE_SYNC },
+            sync_after_open: if file_system.name == "nfs" { AtFlags::empty() } else { AtFlags::STATX_FORCE_SYNC },
             descriptor,
+            is_remote: file_system.medium == Medium::Network,
+            staging_use: RwLock::new(()),
             meter: Meter::default(),
         })
     }
 
-    pub fn attr(&self, status: &Status) -> Attr {
-        status.attr(self.device)
+    pub fn describe(&self, status: &Status) -> Attr {
+        status.attr(self.device, status.is_recent())
+    }
+
+    /// For a file whose bytes we wrote. Any later write makes mtime equal ctime, so if they differ, it will show.
+    pub fn describe_own(&self, status: &Status) -> Attr {
+        status.attr(self.device, status.is_recent() && status.modified == status.changed)
+    }
+
+    /// For a file that we renamed or touched, to which the caller will carry over the bytes that it has of `known`.
+    pub fn describe_moved(&self, before: &Status, after: &Status, known: Option<&Version>) -> Attr {
+        if !after.has_content_of(before) {
+            // Someone wrote to it meanwhile, and their version must not pass for ours.
+            before.attr(self.device, true)
+        } else if known.is_some_and(has_nonce) {
+            after.attr(self.device, true)
+        } else {
+            self.describe_own(after)
+        }
+    }
+
+    pub fn check_name(&self, path: &Path) -> crate::Result<()> {
+        let is_plain = path.components().all(|part| matches!(part, Component::Normal(name) if !is_staging(name)));
+        if is_plain { Ok(()) } else { Err(crate::reserved_name()) }
+    }
+
+    /// The place for a name that is about to land.
+    pub fn new_place<'a>(&'a self, path: &'a Path) -> crate::Result<Place<'a>> {
+        self.check_name(path)?;
+        self.place(path).map_err(|errno| match errno {
+            Errno::NOENT => Error::refused(errno, "its directory is missing at the origin: make it again"),
+            _ => errno.into(),
+        })
+    }
+
+    pub fn sync_parent(&self, path: &Path) -> crate::Result<()> {
+        self.place(path)?.sync()
+    }
+
+    /// Holds a directory, to make calls relative to it.
+    pub fn directory(&self, path: &Path) -> Result<OwnedFd, Errno> {
+        self.place(path)?.open(OFlags::PATH | OFlags::DIRECTORY, Mode::empty()).map_err(no_directory)
+    }
+
+    pub fn read_link(&self, path: &Path) -> Result<PathBuf, Errno> {
+        let place = self.place(path)?;
+        let target = rustix::fs::readlinkat(place.parent(), place.name, Vec::new())?;
+        Ok(OsString::from_vec(target.into_bytes()).into())
+    }
+
+    /// The current status of what is at `path`, if anything.
+    pub fn find(&self, path: &Path) -> Result<Option<Status>, Errno> {
+        match self.current_status(path, None) {
+            Err(Errno::NOENT) => Ok(None),
+            found => found.map(Some),
+        }
     }
 
     /// Opens the directory that `path` is in. The root is `.` in itself.
     pub fn place<'a>(&'a self, path: &'a Path) -> Result<Place<'a>, Errno> {
-        if !path.components().all(|part| matches!(part, Component::Normal(name) if !is_staging(name))) {
-            return Err(Errno::NOENT);
-        }
+        self.check_name(path).map_err(|_| Errno::NOENT)?;
         let mut place = Place { root: self, parent: None, name: path.file_name().unwrap_or(".".as_ref()) };
         let Some(parent) = path.parent().filter(|parent| !parent.as_os_str().is_empty()) else { return Ok(place) };
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let no_directory = |errno| if matches!(errno, Errno::LOOP | Errno::NOTDIR) { Errno::NOENT } else { errno };
+
         if self.has_openat2 && parent.as_os_str().len() < 4096 {
             let opened = rustix::fs::openat2(place.parent(), parent, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS);
             place.parent = Some(opened.map_err(no_directory)?);
@@ -138,4 +207,8 @@ impl Root {
         };
         opened.map_err(|errno| if matches!(errno, Errno::LOOP | Errno::NXIO) { Errno::NOENT } else { errno })
     }
+}
+
+fn no_directory(errno: Errno) -> Errno {
+    if matches!(errno, Errno::LOOP | Errno::NOTDIR) { Errno::NOENT } else { errno }
 }

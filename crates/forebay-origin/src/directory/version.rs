@@ -1,14 +1,17 @@
 //! Turns what `stat` says into an [`Attr`].
 
 use std::os::fd::BorrowedFd;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
-use rustix::fs::{AtFlags, FileType, StatxFlags};
+use rustix::fs::{AtFlags, FileType, StatxFlags, Timespec, Timestamps, UTIME_OMIT};
 use rustix::io::Errno;
 
-use crate::{Attr, Kind, Ownership, Version};
+use crate::time::{SECOND, nanoseconds, split, system_time};
+use crate::writable::unique;
+use crate::{Attr, Kind, Meta, Ownership, Version};
 
-const SECOND: i128 = 1_000_000_000;
+/// How many numbers a version holds before any nonce.
+const NUMBERS: usize = 4;
 
 /// A file's status. Times are nanoseconds since 1970.
 #[derive(Clone, Copy, Debug)]
@@ -74,11 +77,18 @@ impl Status {
     }
 
     /// `root_device` keeps apart the inode numbers of file systems that are mounted inside the origin.
-    pub fn attr(&self, root_device: u64) -> Attr {
+    pub fn attr(&self, root_device: u64, with_nonce: bool) -> Attr {
         let kind = self.kind();
-        let mut version = if kind == Kind::Directory { Vec::new() } else { self.fingerprint() };
-        if kind != Kind::Directory && self.is_recent(self.changed) {
-            version.extend(fastrand::u64(..).to_le_bytes());
+        let mut version = Vec::with_capacity(48);
+        if kind != Kind::Directory {
+            for mut number in self.numbers() {
+                while number >= 0x80 {
+                    version.push(number as u8 | 0x80);
+                    number >>= 7;
+                }
+                version.push(number as u8);
+            }
+            version.extend(with_nonce.then(|| unique().to_le_bytes()).into_iter().flatten());
         }
         let inode = self.inode ^ (self.device ^ root_device).reverse_bits();
         let Self { uid, gid, links, .. } = *self;
@@ -86,49 +96,84 @@ impl Status {
             kind,
             size: self.size,
             modified: system_time(self.modified),
-            version: Version(version.into()),
+            version: Version(version.as_slice().into()),
             ownership: Some(Ownership { mode: (self.mode & 0o7777) as u16, uid, gid, links, inode }),
         }
     }
 
+    /// The inode, the size, mtime, and ctime's distance from it beside a bit for "has other names".
+    fn numbers(&self) -> [u128; NUMBERS] {
+        let zigzag = |number: i128| ((number << 1) ^ (number >> 127)) as u128;
+        let changed = zigzag(self.changed - self.modified) << 1 | u128::from(self.links > 1);
+        [self.inode.into(), self.size.into(), zigzag(self.modified), changed]
+    }
+
+    fn agrees(&self, version: &Version, count: usize) -> bool {
+        decode(version).is_some_and(|(numbers, _)| numbers[..count] == self.numbers()[..count])
+    }
+
+    /// Whether a change made now could still get the same ctime.
+    pub fn is_recent(&self) -> bool {
+        let granularity = if self.changed % SECOND == 0 { 2 * SECOND } else { SECOND / 10 };
+        self.asked - self.changed < granularity
+    }
+
     /// Whether `version` was taken from a file in this state, with a nonce or without.
     pub fn is(&self, version: &Version) -> bool {
-        version.0.starts_with(&self.fingerprint())
+        self.agrees(version, NUMBERS)
     }
 
-    /// Whether a change made now could still be stamped with `time`.
-    fn is_recent(&self, time: i128) -> bool {
-        let granularity = if self.changed % SECOND == 0 { 2 * SECOND } else { SECOND / 10 };
-        self.asked - time < granularity
-    }
-
-    /// Four variable-length numbers, so that no fingerprint is the start of another.
-    fn fingerprint(&self) -> Vec<u8> {
-        let zigzag = |number: i128| ((number << 1) ^ (number >> 127)) as u128;
-        let mut bytes = Vec::with_capacity(40);
-        for mut number in
-            [self.inode.into(), self.size.into(), zigzag(self.changed), zigzag(self.changed - self.modified)]
-        {
-            while number >= 0x80 {
-                bytes.push(number as u8 | 0x80);
-                number >>= 7;
-            }
-            bytes.push(number as u8);
+    /// Whether a change may go ahead that expects `version`. Removing or renaming one hard link moves the ctime of the
+    /// others, which is no conflict.
+    pub fn has_content(&self, version: &Version) -> bool {
+        if self.kind() == Kind::Directory {
+            return version.0.is_empty();
         }
-        bytes
+        let is_linked = self.links > 1 || decode(version).is_some_and(|(numbers, _)| numbers[3] & 1 == 1);
+        self.is(version) || (is_linked && self.is_touched(version))
+    }
+
+    /// Whether at most ctime differs from `version`, as after a rename or a chmod.
+    pub fn is_touched(&self, version: &Version) -> bool {
+        self.agrees(version, 3)
+    }
+
+    /// Whether at most the times differ from `version`.
+    pub fn is_redated(&self, version: &Version) -> bool {
+        self.agrees(version, 2)
+    }
+
+    pub fn has_content_of(&self, other: &Self) -> bool {
+        self.numbers()[..3] == other.numbers()[..3]
+    }
+
+    /// Whether mtime is any that `meta` gives, as far as the file system keeps it.
+    pub fn is_dated(&self, meta: &Meta) -> bool {
+        let granularity = if self.modified % SECOND == 0 { SECOND } else { 1000 };
+        meta.modified.is_none_or(|time| (0..granularity).contains(&(nanoseconds(time) - self.modified)))
     }
 }
 
-pub(super) fn nanoseconds(time: SystemTime) -> i128 {
-    match time.duration_since(UNIX_EPOCH) {
-        Ok(after) => after.as_nanos() as i128,
-        Err(before) => -(before.duration().as_nanos() as i128),
+/// A version's numbers, and its nonce or nothing.
+fn decode(version: &Version) -> Option<([u128; NUMBERS], &[u8])> {
+    let (mut numbers, mut rest) = ([0; NUMBERS], &version.0[..]);
+    for number in &mut numbers {
+        let digits;
+        (digits, rest) = rest.split_at(rest.iter().position(|byte| *byte < 0x80)? + 1);
+        *number = digits.iter().rev().fold(0, |number, digit| number << 7 | u128::from(digit & 0x7f));
     }
+    Some((numbers, rest))
 }
 
-fn system_time(nanoseconds: i128) -> SystemTime {
-    let span = Duration::new((nanoseconds.abs() / SECOND) as u64, (nanoseconds.abs() % SECOND) as u32);
-    if nanoseconds < 0 { UNIX_EPOCH.checked_sub(span) } else { UNIX_EPOCH.checked_add(span) }.unwrap_or(UNIX_EPOCH)
+pub(super) fn has_nonce(version: &Version) -> bool {
+    decode(version).is_some_and(|(_, nonce)| !nonce.is_empty())
+}
+
+/// Sets mtime if it is given, and nothing else.
+pub(super) fn timestamps(modified: Option<SystemTime>) -> Timestamps {
+    let omit = Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT };
+    let given = modified.map(split).map(|(tv_sec, nanoseconds)| Timespec { tv_sec, tv_nsec: nanoseconds.into() });
+    Timestamps { last_access: omit, last_modification: given.unwrap_or(omit) }
 }
 
 #[cfg(test)]
@@ -150,9 +195,11 @@ mod tests {
             (whole + 1, -3600 * SECOND, false),
         ] {
             let status = file(changed, changed + age);
-            assert_eq!(status.attr(0) == status.attr(0), repeats, "{changed} {age}");
-            assert!(status.is(&status.attr(0).version));
-            assert!(!file(changed + 1, changed + age).is(&status.attr(0).version));
+            let attr = || status.attr(0, status.is_recent());
+            assert_eq!(attr() == attr(), repeats, "{changed} {age}");
+            assert_eq!((attr().is_settled(), attr().state()), (repeats, &*status.attr(0, false).version.0));
+            assert!(status.is(&attr().version));
+            assert!(!file(changed + 1, changed + age).is(&attr().version));
         }
     }
 }

@@ -107,6 +107,7 @@ impl Failure {
             (403, _) => refused(Errno::ACCESS, "access is denied", "check the credentials and what they may do"),
             (413, _) | (_, "EntityTooLarge") => refused(Errno::FBIG, "the object is too large", "split the file"),
             (414, _) | (_, "KeyTooLongError") => refused(Errno::NAMETOOLONG, "the name is too long", "shorten it"),
+            (409, "conflict") => Error::refused(Errno::EXIST, format!("something is in the way ({said})")),
             (501, _) => refused(Errno::NOTSUP, "the store lacks a feature", "use a newer one"),
             (300..=399, _) => refused(Errno::IO, "the store points elsewhere", "check the endpoint and the region"),
             (400, _) => Error::refused(Errno::INVAL, format!("the store rejected the request ({said})")),

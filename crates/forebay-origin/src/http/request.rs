@@ -71,6 +71,12 @@ impl Request {
         self
     }
 
+    /// Adds to the body.
+    pub fn body(mut self, bytes: impl Into<Bytes>) -> Self {
+        self.body.push(bytes.into());
+        self
+    }
+
     pub fn pace(self, pace: Pace) -> Self {
         Self { pace, ..self }
     }

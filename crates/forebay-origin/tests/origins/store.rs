@@ -15,14 +15,16 @@ use tempfile::TempDir;
 
 use crate::proxy::{Proxy, send};
 use crate::servers::*;
+use crate::strict_gcs::StrictGcs;
 
 pub struct Store {
     pub origin: Arc<dyn Origin>,
     pub backing: Backing,
 }
 
+#[derive(Clone)]
 pub enum Backing {
-    Directory(TempDir),
+    Directory(Arc<TempDir>),
     Memory(MemoryOrigin),
     Bucket(Box<Bucket>),
 }
@@ -67,7 +69,11 @@ impl Bucket {
             Cloud::Azure => &AZURITE,
         };
         let server = server.address;
-        let proxy = Proxy::start(move |request| send(server, request)).await;
+        let strict = StrictGcs::new(server, false);
+        let proxy = match cloud {
+            Cloud::Gcs => Proxy::start(move |request| strict.clone().answer(request)).await,
+            _ => Proxy::start(move |request| send(server, request)).await,
+        };
         Self { cloud, server, prefix: format!("in {:x}", fastrand::u64(..)), proxy }
     }
 
@@ -171,7 +177,7 @@ impl Store {
     pub async fn directory() -> Self {
         let root = tempfile::tempdir().unwrap();
         let origin = forebay_origin::open(&Location::Directory(root.path().into()), &options(&[])).await.unwrap();
-        Self { origin, backing: Backing::Directory(root) }
+        Self { origin, backing: Backing::Directory(root.into()) }
     }
 
     pub async fn memory() -> Self {
@@ -189,6 +195,50 @@ impl Store {
 
     pub async fn azure() -> Self {
         Bucket::new(Cloud::Azure).await.store(|_| ()).await
+    }
+
+    /// A GCS bucket with a hierarchical namespace.
+    pub async fn hierarchical() -> Self {
+        let bucket = Bucket::new(Cloud::Gcs).await;
+        let strict = StrictGcs::new(bucket.server, true);
+        bucket.proxy.wrap(move |_, request, _| strict.clone().answer(request));
+        let store = bucket.store(|_| ()).await;
+        assert!(store.origin.renames_directories_atomically());
+        store
+    }
+
+    /// The same store, as another process would open it.
+    pub async fn reopened(&self) -> Self {
+        let origin = match &self.backing {
+            Backing::Directory(root) => {
+                forebay_origin::open(&Location::Directory(root.path().into()), &options(&[])).await
+            }
+            Backing::Memory(_) => Ok(self.origin.clone()),
+            Backing::Bucket(bucket) => bucket.open(&bucket.options()).await,
+        };
+        let other = Self { origin: origin.unwrap(), backing: self.backing.clone() };
+        assert_eq!(other.origin.identity(), self.origin.identity());
+        other
+    }
+
+    pub async fn assert_nothing_is_staged(&self) {
+        let (listing, sign) = match &self.backing {
+            Backing::Memory(memory) => return assert_eq!(memory.open_uploads(), 0),
+            Backing::Directory(root) => {
+                (format!("{:?}", root.path().read_dir().unwrap().collect::<Vec<_>>()), "staging")
+            }
+            Backing::Bucket(bucket) => {
+                let (url, sign) = match bucket.cloud {
+                    Cloud::Gcs => (format!("/storage/v1/b/{BUCKET}/o?prefix={}", encode(&bucket.prefix)), "staging"),
+                    Cloud::S3 => (format!("/{BUCKET}?uploads"), &*bucket.prefix),
+                    Cloud::Azure => return,
+                };
+                let response = send(bucket.server, hyper::Request::get(url).body(Bytes::new()).unwrap()).await;
+                assert!(response.status().is_success());
+                (format!("{:?}", response.body()), sign)
+            }
+        };
+        assert!(!listing.contains(sign), "{listing}");
     }
 
     pub fn bucket(&self) -> &Bucket {

@@ -1,0 +1,121 @@
+//! System calls beneath the root.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::buffer::spare_capacity;
+use rustix::fs::{self, AtFlags, Dev, FileType, Gid, Mode, OFlags, RenameFlags, Timestamps, Uid, XattrFlags};
+use rustix::io::{Errno, Result};
+
+use super::root::{Place, Root};
+use super::version::Status;
+use crate::{Attr, InPlace, Kind};
+
+/// Linux's limit on a value, and on a list of names.
+const XATTR_SIZE_MAX: usize = 64 << 10;
+
+impl Root {
+    fn call<T>(&self, path: &Path, call: impl FnOnce(&Place<'_>) -> Result<T>) -> Result<T> {
+        self.meter.requests.add(1);
+        call(&self.place(path)?)
+    }
+}
+
+/// A path to what a descriptor holds, for the calls that have no `*at` form.
+pub(super) fn through_proc(descriptor: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", descriptor.as_fd().as_raw_fd()).into()
+}
+
+fn xattr_path(place: &Place<'_>) -> PathBuf {
+    through_proc(place.parent()).join(place.name)
+}
+
+impl InPlace for Root {
+    fn open(&self, path: &Path, flags: OFlags, mode: Mode) -> Result<File> {
+        self.call(path, |place| place.open(flags | OFlags::NOCTTY, mode)).map(File::from)
+    }
+
+    fn file_attr(&self, file: &File) -> Result<Attr> {
+        Ok(self.describe(&Status::of(file.as_fd(), "", AtFlags::STATX_FORCE_SYNC)?))
+    }
+
+    fn attr(&self, path: &Path) -> Result<Attr> {
+        self.meter.requests.add(1);
+        Ok(self.describe(&self.current_status(path, None)?))
+    }
+
+    fn mkdir(&self, path: &Path, mode: Mode) -> Result<()> {
+        self.call(path, |place| fs::mkdirat(place.parent(), place.name, mode))
+    }
+
+    fn mknod(&self, path: &Path, file_type: FileType, mode: Mode, device: Dev) -> Result<()> {
+        self.call(path, |place| fs::mknodat(place.parent(), place.name, file_type, mode, device))
+    }
+
+    fn link(&self, from: &Path, to: &Path) -> Result<()> {
+        let to = self.place(to)?;
+        self.call(from, |from| fs::linkat(from.parent(), from.name, to.parent(), to.name, AtFlags::empty()))
+    }
+
+    fn symlink(&self, path: &Path, target: &Path) -> Result<()> {
+        self.call(path, |place| fs::symlinkat(target, place.parent(), place.name))
+    }
+
+    fn unlink(&self, path: &Path) -> Result<()> {
+        self.call(path, |place| fs::unlinkat(place.parent(), place.name, AtFlags::empty()))
+    }
+
+    fn rmdir(&self, path: &Path) -> Result<()> {
+        self.call(path, |place| fs::unlinkat(place.parent(), place.name, AtFlags::REMOVEDIR))
+    }
+
+    fn rename(&self, from: &Path, to: &Path, flags: RenameFlags) -> Result<()> {
+        let to = self.place(to)?;
+        self.call(from, |from| match flags.is_empty() {
+            true => fs::renameat(from.parent(), from.name, to.parent(), to.name),
+            false => fs::renameat_with(from.parent(), from.name, to.parent(), to.name, flags),
+        })
+    }
+
+    fn chmod(&self, path: &Path, mode: Mode) -> Result<()> {
+        // `fchmodat` follows symlinks, so the file is pinned first.
+        let file = self.call(path, |place| place.open(OFlags::PATH, Mode::empty()))?;
+        if Status::of(file.as_fd(), "", AtFlags::STATX_DONT_SYNC)?.kind() == Kind::Symlink {
+            return Err(Errno::OPNOTSUPP);
+        }
+        fs::chmod(through_proc(&file), mode)
+    }
+
+    fn chown(&self, path: &Path, owner: Option<Uid>, group: Option<Gid>) -> Result<()> {
+        self.call(path, |place| fs::chownat(place.parent(), place.name, owner, group, AtFlags::SYMLINK_NOFOLLOW))
+    }
+
+    fn utimens(&self, path: &Path, times: &Timestamps) -> Result<()> {
+        self.call(path, |place| fs::utimensat(place.parent(), place.name, times, AtFlags::SYMLINK_NOFOLLOW))
+    }
+
+    fn get_xattr(&self, path: &Path, name: &OsStr) -> Result<Vec<u8>> {
+        let mut value = Vec::with_capacity(XATTR_SIZE_MAX);
+        self.call(path, |place| fs::lgetxattr(xattr_path(place), name, spare_capacity(&mut value)))?;
+        value.shrink_to_fit();
+        Ok(value)
+    }
+
+    fn set_xattr(&self, path: &Path, name: &OsStr, value: &[u8], flags: XattrFlags) -> Result<()> {
+        self.call(path, |place| fs::lsetxattr(xattr_path(place), name, value, flags))
+    }
+
+    fn list_xattrs(&self, path: &Path) -> Result<Vec<OsString>> {
+        let mut names = Vec::with_capacity(XATTR_SIZE_MAX);
+        self.call(path, |place| fs::llistxattr(xattr_path(place), spare_capacity(&mut names)))?;
+        let names = names.split(|byte| *byte == 0).filter(|name| !name.is_empty());
+        Ok(names.map(|name| OsStr::from_bytes(name).into()).collect())
+    }
+
+    fn remove_xattr(&self, path: &Path, name: &OsStr) -> Result<()> {
+        self.call(path, |place| fs::lremovexattr(xattr_path(place), name))
+    }
+}
