@@ -123,7 +123,9 @@ impl<K: SigningCredential> Credentials<K> {
         for source in &self.sources {
             match source.provider.provide_credential_dyn(&self.context).await {
                 Ok(Some(credential)) if credential.is_valid_at(Timestamp::now()) => return Ok(Arc::new(credential)),
-                Ok(Some(_)) => return Err(Error::refused(Errno::ACCESS, "the credentials have expired: renew them")),
+                Ok(Some(_)) => {
+                    return Err(Error::refused(Errno::ACCESS, "the credentials are empty or have expired: renew them"));
+                }
                 Err(error) if !source.is_guess => return Err(self.explain(&error)),
                 _ => {}
             }

@@ -167,7 +167,7 @@ impl Client {
 
         let started = Instant::now();
         let deadline = link.options.http_timeout.and_then(|timeout| started.checked_add(timeout));
-        let limits = Limits { silence: link.latency.silence(&link.options, request.pace, retry.stalls), deadline };
+        let limits = Limits { silence: retry.silence(request.pace), deadline };
         let progress = payload.progress();
         let mut answer = link.transport.send(hyper::Request::from_parts(head, payload));
         let expiry = || limits.expiry(progress.as_ref().map_or(started, |moved| *moved.lock()));

@@ -17,8 +17,8 @@ use crate::{Attr, Error, InPlace, Result, Version};
 /// - **A change names what it expects to find,** and fails with [`Error::Changed`] if something else is there.
 /// - **A change returns the file's new [`Attr`],** whose version the next change can expect and `read` can read.
 /// - **The last change to a name may be repeated,** by any process, when it is not known to have worked. If it had, the
-///   repeat succeeds, changes nothing and returns the same. For a change that writes content, this needs a [`Stamp`].
-///   With [`Expect::Anything`] it is simply made again.
+///   repeat succeeds, changes nothing and returns the same. For a change that writes content, this needs the same
+///   [`Meta`], with a [`Stamp`] and a time. With [`Expect::Anything`] it is simply made again.
 /// - On a directory origin a name's parent must exist by the time that the name lands, or the error is `ENOENT`.
 #[async_trait]
 pub trait Writable: Send + Sync + 'static {

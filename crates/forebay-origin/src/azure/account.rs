@@ -45,7 +45,7 @@ impl Account {
 
     pub fn credentials(&self, setup: &Setup<'_>) -> Credentials<Credential> {
         let cure = "set AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT with AZURE_STORAGE_KEY or \
-                    AZURE_STORAGE_SAS_TOKEN, run `az login`, or ask for anonymous access";
+                    AZURE_STORAGE_SAS_TOKEN, run `az login`, or pass --anonymous-access";
         let mut credentials = Credentials::new(&setup.context, cure).or(EnvCredentialProvider::new());
         if let Some((name, key)) = self.name.as_deref().zip(setup.environment.get("AZURE_STORAGE_KEY")) {
             credentials = credentials.or(StaticCredentialProvider::new_shared_key(name, key));

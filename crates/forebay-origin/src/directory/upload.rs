@@ -16,8 +16,7 @@ use super::version::{Status, timestamps};
 use crate::writable::{Handle, foreign_upload};
 use crate::{Attr, Error, Expect, InPlace, Kind, Meta, Result, UploadId};
 
-const POSIX_ACL: &str = "system.posix_acl_access";
-const NFS4_ACL: &str = "system.nfs4_acl";
+const ACLS: [&str; 2] = ["system.posix_acl_access", "system.nfs4_acl"];
 
 /// A file on its way to `path`.
 pub(super) struct Upload<'a> {
@@ -146,19 +145,17 @@ impl<'a> Upload<'a> {
             // Only root may give a file away.
             let _ = fs::fchown(file, Some(Uid::from_raw(old.uid)), None);
         }
-        let names = self.root.list_xattrs(model).unwrap_or_default();
-        if !names.iter().any(|name| name == POSIX_ACL) {
-            // There is one only if the directory has a default ACL.
-            let _ = fs::fremovexattr(file, POSIX_ACL);
-        }
-        let is_kept =
-            |name: &OsStr| name.as_encoded_bytes().starts_with(b"user.") || name == POSIX_ACL || name == NFS4_ACL;
-        for name in names.iter().filter(|name| is_kept(name)) {
-            match self
-                .root
-                .get_xattr(model, name)
-                .and_then(|value| fs::fsetxattr(file, name, &value, XattrFlags::empty()))
-            {
+        let mut names = self.root.list_xattrs(model).unwrap_or_default();
+        names.retain(|name| name.as_encoded_bytes().starts_with(b"user."));
+        // Not every file system lists its ACLs.
+        for name in names.into_iter().chain(ACLS.map(Into::into)) {
+            let copied = match self.root.get_xattr(model, &name) {
+                Ok(value) => fs::fsetxattr(file, &name, &value, XattrFlags::empty()),
+                // The new file may have inherited an ACL that the old one did not have.
+                Err(Errno::NODATA) => fs::fremovexattr(file, &name),
+                Err(errno) => Err(errno),
+            };
+            match copied {
                 Ok(()) | Err(Errno::NODATA | Errno::NOENT | Errno::ACCESS | Errno::PERM | Errno::NOTSUP) => {}
                 Err(errno) => return Err(errno.into()),
             }

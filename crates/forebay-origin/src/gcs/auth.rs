@@ -34,7 +34,7 @@ pub(super) fn signer(setup: &Setup<'_>, is_emulator: bool) -> crate::Result<Opti
             let is_off = setup.environment.get("NO_GCE_CHECK").is_some_and(|off| off.eq_ignore_ascii_case("true"));
             chain(
                 "set GOOGLE_APPLICATION_CREDENTIALS to a key file, run `gcloud auth application-default login`, \
-                 or ask for anonymous access",
+                 or pass --anonymous-access",
             )
             .or(Exchanged(EnvCredentialProvider::new()))
             .or(Exchanged(WellKnownCredentialProvider::new()))

@@ -20,7 +20,7 @@ const DAY: Duration = Duration::from_secs(86_400);
 /// One request's run of failures.
 pub(super) struct Retry {
     link: Arc<Link>,
-    pub stalls: u32,
+    stalls: u32,
     failures: u32,
     failing_since: Option<Instant>,
     pause: Duration,
@@ -52,9 +52,8 @@ impl Retry {
         }
         let (options, meter) = (&self.link.options, &self.link.meter);
         meter.note_failure(failure.error.to_string(), self.failing_since.is_none());
-        let failing_for = self.failing_since.get_or_insert_with(Instant::now).elapsed();
-        let allowed = if self.link.is_opening.load(Relaxed) { Some(RETRY_TIME_OPENING) } else { options.retry_time };
-        let left = allowed.map_or(DAY, |allowed| allowed.saturating_sub(failing_for));
+        self.failing_since.get_or_insert_with(Instant::now);
+        let left = self.time_left();
         self.failures = self.failures.saturating_add(1);
         if left.is_zero() || options.retry_attempts.is_some_and(|attempts| self.failures >= attempts.get()) {
             return Err(failure);
@@ -66,6 +65,19 @@ impl Retry {
             sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0).min(left)).await;
         }
         Ok(())
+    }
+
+    fn time_left(&self) -> Duration {
+        let allowed =
+            if self.link.is_opening.load(Relaxed) { Some(RETRY_TIME_OPENING) } else { self.link.options.retry_time };
+        allowed.zip(self.failing_since).map_or(DAY, |(allowed, since)| allowed.saturating_sub(since.elapsed()))
+    }
+
+    /// The silence that counts as a stall. It doubles with each one, so that a slow store is waited for in the end.
+    pub fn silence(&self, pace: Pace) -> Duration {
+        let first = self.link.latency.silence(&self.link.options, pace);
+        let doubled = first.saturating_mul(1 << self.stalls.min(20)).min(self.time_left()).max(first);
+        doubled.min(self.link.options.stall_timeout_max).clamp(Duration::from_millis(1), DAY)
     }
 
     /// Bytes arrived, so the next failure is a first one.
@@ -106,16 +118,15 @@ impl Latency {
         samples.slowest = latency.max(samples.slowest - samples.slowest / 100);
     }
 
-    /// The silence that counts as a stall. It doubles with each one, so that a slow store is waited for in the end.
-    pub fn silence(&self, options: &OriginOptions, pace: Pace, stalls: u32) -> Duration {
+    /// The silence that counts as a request's first stall.
+    fn silence(&self, options: &OriginOptions, pace: Pace) -> Duration {
         let samples = self.0.lock();
         let usual = samples.slowest * 4;
-        let first = match pace {
+        match pace {
             Pace::Prompt if samples.count >= Self::SAMPLES_MIN => usual.max(options.stall_timeout_min),
             Pace::Prompt | Pace::Steady => usual.max(options.stall_timeout_initial),
             Pace::Working => usual.max(options.stall_timeout_initial).saturating_mul(15),
-        };
-        first.saturating_mul(1 << stalls.min(20)).min(options.stall_timeout_max).clamp(Duration::from_millis(1), DAY)
+        }
     }
 }
 

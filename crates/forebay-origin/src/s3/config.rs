@@ -80,7 +80,7 @@ async fn service_endpoint(setup: &Setup<'_>, profile: &Profile) -> Option<String
 }
 
 pub(super) fn credentials(setup: &Setup<'_>) -> Arc<Credentials<Credential>> {
-    let cure = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, or ask for anonymous access";
+    let cure = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, or pass --anonymous-access";
     let credentials = Credentials::new(&setup.context, cure);
     if setup.environment.get("AWS_WEB_IDENTITY_TOKEN_FILE").is_none() {
         return Arc::new(credentials.or(DefaultCredentialProvider::new()));

@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use bytes::Bytes;
 use forebay_origin::testing::MemoryOrigin;
@@ -283,8 +285,13 @@ impl Store {
     /// Waits until a directory's files have versions that repeat.
     pub async fn settle(&self) {
         if matches!(self.backing, Backing::Directory(_)) {
-            tokio::time::sleep(std::time::Duration::from_millis(120)).await;
+            tokio::time::sleep(Duration::from_millis(if self.keeps_whole_seconds() { 2020 } else { 120 })).await;
         }
+    }
+
+    /// As Lustre and MooseFS do, where `TMPDIR` may be.
+    pub fn keeps_whole_seconds(&self) -> bool {
+        matches!(&self.backing, Backing::Directory(root) if root.path().metadata().unwrap().ctime_nsec() == 0)
     }
 
     pub async fn stat(&self, path: impl AsRef<Path>) -> Result<Attr> {

@@ -266,7 +266,8 @@ async fn times_can_be_set(store: Store) {
     assert_eq!(origin.set_meta(path("file"), &dated(7), &still(&old)).await, Err(Error::Changed));
     assert_eq!(origin.set_meta(path("missing"), &dated(7), &still(&old)).await, Err(Error::Changed));
     assert_eq!(origin.set_meta(path("missing"), &dated(7), ANY).await, Err(Error::NotFound));
-    for time in [UNIX_EPOCH + Duration::new(7, 8), UNIX_EPOCH - Duration::new(7, 8)] {
+    let fine = [UNIX_EPOCH + Duration::new(7, 8), UNIX_EPOCH - Duration::new(7, 8)];
+    for time in if store.keeps_whole_seconds() { [7, 8].map(|at| UNIX_EPOCH + Duration::from_secs(at)) } else { fine } {
         let meta = Meta { modified: Some(time), mode: Some(0o640), stamp: None };
         assert_eq!(serde_json::from_value::<Meta>(serde_json::json!(meta)).unwrap(), meta);
         attr = origin.set_meta(path("file"), &meta, &still(&attr)).await.unwrap();
