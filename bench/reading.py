@@ -12,6 +12,7 @@ from testbed import HEAD_ADDRESS
 TRAINING = ["--profile=aiml-training"]
 READ_ONLY = [*TRAINING, "--read-only"]
 CHECKED_FILES = 600
+BUFFER_BYTES = 16 * MIB
 LAYOUTS = {"flat": "one directory", "classes": "directories of 30"}
 EPOCH_ROWS = ["first-epoch", "read-only-epochs", "training-epochs", "dropped-epochs", "default-epochs", "half-cache"]
 PATTERNS = {"sequential": "sequential", "random": "scattered", "mmap": "mapped"}
@@ -103,7 +104,9 @@ def default_epochs(lab: Lab, layout: str, data: Path) -> Row:
 def half_cache(lab: Lab, layout: str, data: Path) -> Row:
     size, figures = total_bytes(data), {"ideal": 0.5}
     for name in [FOREBAY, *(peer for peer in lab.peers if peer != "s3fs")]:  # s3fs has no budget
-        with opened(lab, [name], data, TRAINING, size // 2) as (client,):
+        # Forebay's buffers also keep what they have read, which at this scale would flatter it.
+        budget = size // 2 - (BUFFER_BYTES if name == FOREBAY else 0)
+        with opened(lab, [name], data, [*TRAINING, f"--buffer-size={BUFFER_BYTES}"], budget) as (client,):
             fetched = []
             for number in range(3):
                 before = lab.bed.head_bytes_sent()
