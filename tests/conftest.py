@@ -16,6 +16,7 @@ from testbed import Testbed, is_isolated, run_isolated, user_directory
 
 BINARY = Path(os.environ.get("FOREBAY_BIN", Path(__file__).parent.parent / "target/debug/forebay")).absolute()
 STORES = {"s3": S3, "gcs": Gcs, "azure": Azure}
+LINK_MBIT = 10_000
 numbers = itertools.count()
 
 
@@ -50,7 +51,7 @@ def forbid_skip(report, node):
 def bed():
     if not is_isolated():
         pytest.skip("the testbed needs root")
-    bed = Testbed(head_mbit=10_000)
+    bed = Testbed(head_mbit=LINK_MBIT)
     bed.install(BINARY).rename(bed.root / "bin/forebay")
     bed.serve_shared()
     bed.enter("node0")
@@ -135,3 +136,10 @@ def small_disk(forebay):
 @pytest.fixture(params=["store", "node"])
 def durability(request):
     return f"--durability={request.param}"
+
+
+@pytest.fixture
+def slow_link(bed):
+    """Limits the head's link to so many Mbit, until the test ends."""
+    yield bed.shape_head
+    bed.shape_head(LINK_MBIT)

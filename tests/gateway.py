@@ -25,6 +25,7 @@ class Request:
     query: dict[str, list[str]]
     headers: Message
     size: int
+    is_lost: bool = False
 
     @property
     def is_download(self) -> bool:
@@ -69,12 +70,18 @@ class Gateway(ThreadingHTTPServer):
         """Keeps requests waiting until `heal`."""
         released = self._released
 
-        def rule(request: Request) -> None:
+        def rule(request: Request) -> Refusal | None:
             if when(request):
                 self.held.append(request)
                 released.wait()
+            return HANG_UP if request.is_lost else None
 
         self.rule = rule
+
+    def abandon(self) -> None:
+        """Sees that the requests held so far never reach the store."""
+        for request in self.held:
+            request.is_lost = True
 
     def heal(self) -> None:
         self.rule = lambda _: None

@@ -16,6 +16,7 @@ from origins import Directory, Origin, files_under
 from testbed import Testbed, as_user, user_directory, wait_for
 
 KIB, MIB = 1 << 10, 1 << 20
+ODD_NAMES = [" lead", "trail ", "new\nline", "tab\t", "100% + &amp; ?#=", "%41", "-rf", "é☃", "a\\b", "'\"<>", "..."]
 Result = subprocess.CompletedProcess[str]
 Process = subprocess.Popen[str]
 

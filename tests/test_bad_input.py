@@ -87,6 +87,12 @@ def test_wrong_credentials(forebay, new_origin, kind, right):
     assert "credentials" in error and wrong not in error
 
 
+def test_a_key_file_that_is_not_a_key(forebay, new_origin):
+    (forebay.home / "key.json").write_text("private words")
+    error = the_error(forebay.run(new_origin("gcs"), "true", "--key-file=key.json", check=False))
+    assert "key.json" in error and "private words" not in error
+
+
 def test_no_credentials(forebay, s3):
     del s3.environment["AWS_ACCESS_KEY_ID"], s3.environment["AWS_SECRET_ACCESS_KEY"]
     assert "AWS_ACCESS_KEY_ID" in the_error(forebay.run(s3, "true", check=False))

@@ -9,14 +9,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import KIB, MIB, forget_pages, noise, python
+from harness import KIB, MIB, ODD_NAMES, forget_pages, noise, python
 from origins import Directory, read_tree
 from testbed import USER_ID, wait_for
 
 FAST = ["--profile=aiml-training", "--read-only"]
 MODES = pytest.mark.parametrize("flags", [[], FAST], ids=["default", "fast"])
 SIZES = [0, 1, 4095, 4096, 128 * KIB + 1, MIB - 1, MIB, MIB + 1, 9 * MIB + 7]
-ODD_NAMES = [" lead", "trail ", "new\nline", "tab\t", "100% + &amp; ?#=", "%41", "-rf", "é☃", "a\\b", "'\"<>", "..."]
 
 
 @MODES
