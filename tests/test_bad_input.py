@@ -90,7 +90,7 @@ def test_wrong_credentials(forebay, new_origin, kind, right):
 def test_a_key_file_that_is_not_a_key(forebay, new_origin):
     (forebay.home / "key.json").write_text("private words")
     error = the_error(forebay.run(new_origin("gcs"), "true", "--key-file=key.json", check=False))
-    assert "key.json" in error and "private words" not in error
+    assert "key file" in error and "private words" not in error
 
 
 def test_no_credentials(forebay, s3):

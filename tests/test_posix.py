@@ -8,22 +8,28 @@ from origins import Directory
 
 CONFIG = """
 [features]
-utimensat = {{}}
-utime_now = {{}}
+utimensat = {}
+utime_now = {}
 [settings]
-naptime = {nap}
+naptime = 0.02
 [dummy_auth]
 entries = [["nobody", "nogroup"], ["tester", "tester"]]
 """
-# Each pattern of a case's name that may fail, and why. One that matches no failure is an error too.
-EXCEPTIONS = {"local": {}, "directory": {}, "s3": {}}
+# What may fail, as patterns of "case: message", and why. `local` is a directory on the node's own disk.
+MOOSEFS = {
+    "*: Timestamps did not change*": "MooseFS keeps whole seconds, and the cases wait less; `local` covers them",
+    "utimensat::subsecond: *": "MooseFS keeps whole seconds",
+    "utimensat::utime_now: *": "MooseFS keeps whole seconds",
+    "utimensat::y2038: *": "MooseFS keeps times in 32 bits",
+}
+EXCEPTIONS = {"local": {}, "directory": MOOSEFS, "s3": {}}
 
 
-def failures(forebay, mount, nap, *names):
-    (forebay.home / "pjdfstest.toml").write_text(CONFIG.format(nap=nap))
-    report = forebay.shell(f"pjdfstest -c pjdfstest.toml -p {mount.path} {' '.join(names)}", check=False, root=True)
+def failures(forebay, mount):
+    (forebay.home / "pjdfstest.toml").write_text(CONFIG)
+    report = forebay.shell(f"pjdfstest -c pjdfstest.toml -p {mount.path}", check=False, root=True)
     assert "Summary" in report.stdout, report
-    return dict(re.findall(r"^(\S+) +FAILED\n\t(.*)", report.stdout, re.MULTILINE))
+    return [": ".join(found) for found in re.findall(r"^(\S+) +FAILED\n\t(.*)", report.stdout, re.MULTILINE)]
 
 
 @pytest.mark.timeout(180)
@@ -31,7 +37,7 @@ def failures(forebay, mount, nap, *names):
 def test_pjdfstest(forebay, new_origin, kind, durability):
     origin = Directory(forebay.home / "origin") if kind == "local" else new_origin(kind)
     mount = forebay.mount(origin, durability, "-o", "allow_other")
-    failed = failures(forebay, mount, 0.02)
+    failed = failures(forebay, mount)
     mount.unmount()
-    patterns = EXCEPTIONS[kind]
-    assert {name: why for name, why in failed.items() if not any(fnmatch(name, it) for it in patterns)} == {}
+    unexpected = [failure for failure in failed if not any(fnmatch(failure, it) for it in EXCEPTIONS[kind])]
+    assert not unexpected, "\n".join(sorted(unexpected))
