@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use forebay_hostlist::{Block, Hostlist, Idset, TaskMap};
+use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -98,10 +99,10 @@ fn impossible_task_maps_are_refused() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(29), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(29), ..Default::default() })]
 
     #[test]
-    fn any_hosts_survive_their_hostlist(names in prop::collection::vec("[ab][019]{0,3}(-x[01]?)?", 0..20)) {
+    fn any_hosts_survive_their_hostlist(names in vec("[ab][019]{0,3}(-x[01]?)?", 0..20)) {
         let list: Hostlist = names.iter().collect::<Hostlist>().to_string().parse().unwrap();
         prop_assert_eq!(&list.iter().collect::<Vec<_>>(), &names);
         for (index, name) in (0..).zip(&names) {
@@ -111,7 +112,7 @@ proptest! {
     }
 
     #[test]
-    fn an_idset_agrees_with_a_set(a in prop::collection::vec(0..40u32, 0..30), b in prop::collection::vec(0..40u32, 0..30)) {
+    fn an_idset_agrees_with_a_set(a in vec(0..40u32, 0..30), b in vec(0..40u32, 0..30)) {
         let expected: BTreeSet<u32> = a.iter().chain(&b).copied().collect();
         let set: Idset = Idset::union(&[a.into_iter().collect(), b.into_iter().collect()]).to_string().parse().unwrap();
         prop_assert!(set.iter().eq(expected.iter().copied()));

@@ -22,6 +22,8 @@ enum Cli {
     Doctor(commands::doctor::Doctor),
     Bench(commands::bench::Bench),
     Adios(commands::adios::Adios),
+    Pack(commands::pack::Pack),
+    Unpack(commands::pack::Unpack),
     #[command(hide = true, subcommand)]
     Internal(daemon::Internal),
 }
@@ -37,6 +39,8 @@ fn main() -> ExitCode {
         Cli::Doctor(command) => command.run(),
         Cli::Bench(command) => command.run(),
         Cli::Adios(command) => command.run(),
+        Cli::Pack(command) => command.run(),
+        Cli::Unpack(command) => command.run(),
         Cli::Internal(command) => command.run(),
     };
     result.unwrap_or_else(|error| {

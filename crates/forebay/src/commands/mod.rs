@@ -5,6 +5,7 @@ pub mod bench;
 pub mod config;
 pub mod doctor;
 pub mod mount;
+pub mod pack;
 pub mod run;
 pub mod status;
 pub mod unmount;
