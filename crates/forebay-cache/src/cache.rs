@@ -94,11 +94,13 @@ impl Cache {
 
     /// The version of `path` that `attr` describes.
     pub fn file(&self, path: &Path, attr: &Attr) -> Arc<CachedFile> {
-        let name = self.name(path, attr);
-        let object =
-            if self.pool.contains(BlockId { object: name, index: 0 }) { name } else { self.pool.resolve(name) };
-        // No later look at the origin repeats an unsettled version, so storing it would only waste room.
-        let keep = (attr.is_settled() || object != name) && self.admits(path);
+        let name = self.name(path, attr, attr.state());
+        let object = self.pool.resolve(name);
+        // An unsettled version is trusted only where this node made it. No later look at the origin repeats any
+        // other, so storing that would only waste room.
+        let is_trusted = attr.is_settled() || object != name;
+        let object = if is_trusted { object } else { self.name(path, attr, &attr.version.0) };
+        let keep = is_trusted && self.admits(path);
         let (filling, readahead) = Default::default();
         Arc::new(CachedFile { path: path.into(), attr: attr.clone(), object, keep, filling, readahead })
     }
@@ -109,11 +111,32 @@ impl Cache {
     }
 
     /// Records that a version which this job made, by writing or renaming, has the bytes of `content`. Blocks.
+    ///
+    /// The caller vouches that any later change would give the file another version.
     pub fn adopt(&self, path: &Path, attr: &Attr, content: ObjectId) {
-        let (name, blocks) = (self.name(path, attr), attr.size.div_ceil(BLOCK_BYTES) as u32);
+        let (name, blocks) = (self.name(path, attr, attr.state()), attr.size.div_ceil(BLOCK_BYTES) as u32);
         if name != content {
             let cached = (0..blocks).any(|index| self.pool.contains(BlockId { object: content, index }));
             self.pool.alias(name, content, cached);
+        }
+    }
+
+    /// Stores whole blocks, or the last, of a file that this job is writing. Blocks.
+    pub fn store(&self, path: &Path, object: ObjectId, offset: u64, bytes: &[u8]) {
+        let blocks = bytes.chunks(BLOCK_BYTES as usize).zip((offset / BLOCK_BYTES) as u32..);
+        if offset.is_multiple_of(BLOCK_BYTES) && self.admits(path) {
+            blocks.for_each(|(bytes, index)| _ = self.pool.store(BlockId { object, index }, bytes, true));
+        }
+    }
+
+    /// Copies to `object` the cached blocks of `file` that lie wholly within `range`. Blocks.
+    pub fn carry(&self, file: &CachedFile, object: ObjectId, range: Range<u64>) {
+        for index in range.start.div_ceil(BLOCK_BYTES) as u32..range.end.div_ceil(BLOCK_BYTES) as u32 {
+            let (span, mut bytes) = (file.span(index), Vec::new());
+            let length = span.end.saturating_sub(span.start) as usize;
+            if span.end <= range.end && length > 0 && self.pool.load(file.block(index), length, 0..length, &mut bytes) {
+                self.store(&file.path, object, span.start, &bytes);
+            }
         }
     }
 
@@ -293,9 +316,9 @@ impl Cache {
     }
 
     /// What a version's blocks are kept under, unless it has been adopted.
-    pub fn name(&self, path: &Path, attr: &Attr) -> ObjectId {
+    fn name(&self, path: &Path, attr: &Attr, version: &[u8]) -> ObjectId {
         let (origin, path) = (self.source.identity().as_bytes(), path.as_os_str().as_bytes());
-        ObjectId::of(&[origin, path, &attr.version.0, &attr.size.to_le_bytes()])
+        ObjectId::of(&[origin, path, version, &attr.size.to_le_bytes()])
     }
 }
 

@@ -130,6 +130,15 @@ impl Catalog {
         }
     }
 
+    /// Notes that someone else has changed `path`, so that neither it nor its directory's listing is believed.
+    pub fn forget_name(&self, path: &Path) {
+        let (directory, name) = split(path);
+        let mut records = self.records.lock();
+        let (asked, attr) = (records.now(), records.get(directory, name).and_then(|record| record.attr));
+        records.put(directory, name, &Record { asked, outdated: true, attr });
+        records.put(directory, OsStr::new(""), &Record { asked, outdated: true, attr: None });
+    }
+
     /// Drops all that is remembered of what is inside a directory.
     pub fn forget_tree(&self, directory: &Path) {
         self.records.lock().forget_tree(directory);

@@ -43,11 +43,6 @@ impl Pool {
         self.tier.as_ref()
     }
 
-    /// Stores a whole block that the job wrote. Blocks.
-    pub fn store_written(&self, block: BlockId, bytes: &[u8]) -> bool {
-        self.store(block, bytes, true)
-    }
-
     pub(crate) fn contains(&self, block: BlockId) -> bool {
         self.tier.as_ref().is_some_and(|tier| tier.contains(block))
     }

@@ -34,8 +34,6 @@ pub struct Version(pub Box<[u8]>);
 /// What a directory origin keeps of a file and a bucket does not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ownership {
-    /// The permission bits, with set-id and sticky.
-    pub mode: u16,
     /// The owner.
     pub uid: u32,
     /// The group.
@@ -58,6 +56,8 @@ pub struct Attr {
     pub modified: SystemTime,
     /// The content's identity; empty for a directory.
     pub version: Version,
+    /// The permission bits, with set-id and sticky. A bucket has them only for a file that was given some.
+    pub mode: Option<u16>,
     /// `None` on a bucket.
     pub ownership: Option<Ownership>,
 }
@@ -70,10 +70,13 @@ impl Attr {
 
     /// The version, without what makes an unsettled one unique. Two looks that agree in this saw no change.
     pub fn state(&self) -> &[u8] {
-        let version = &self.version.0;
-        // On a directory the state is four variable-length numbers, each ending in a byte below 0x80.
-        let mut ends = (1..=version.len()).filter(|end| version[end - 1] < 0x80);
-        &version[..self.ownership.and_then(|_| ends.nth(3)).unwrap_or(version.len())]
+        let nonce = self.ownership.map_or(0, |_| crate::directory::nonce_bytes(&self.version));
+        &self.version.0[..self.version.0.len() - nonce]
+    }
+
+    /// When anything about a file last changed; where that is not kept, when its content did.
+    pub fn changed(&self) -> SystemTime {
+        self.ownership.and_then(|_| crate::directory::changed(&self.version)).unwrap_or(self.modified)
     }
 }
 

@@ -124,7 +124,14 @@ impl Tree {
     }
 
     fn directory_attr(&self) -> Attr {
-        Attr { kind: Kind::Directory, size: 0, modified: self.opened, version: Version::default(), ownership: None }
+        Attr {
+            kind: Kind::Directory,
+            size: 0,
+            modified: self.opened,
+            version: Version::default(),
+            mode: None,
+            ownership: None,
+        }
     }
 
     fn attr(&self, object: &Object) -> Attr {

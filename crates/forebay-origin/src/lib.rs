@@ -15,7 +15,7 @@ mod in_place;
 mod location;
 mod options;
 mod s3;
-pub mod stored;
+mod stored;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod time;

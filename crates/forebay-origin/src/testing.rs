@@ -81,7 +81,14 @@ struct Node {
 }
 
 fn directory() -> Attr {
-    Attr { kind: Kind::Directory, size: 0, modified: UNIX_EPOCH, version: Version::default(), ownership: None }
+    Attr {
+        kind: Kind::Directory,
+        size: 0,
+        modified: UNIX_EPOCH,
+        version: Version::default(),
+        mode: None,
+        ownership: None,
+    }
 }
 
 impl State {
@@ -105,6 +112,7 @@ impl State {
                 size: content.len() as u64,
                 modified: meta.modified.unwrap_or(UNIX_EPOCH + Duration::from_secs(1_700_000_000 + self.generation)),
                 version: Version(self.generation.to_le_bytes().into()),
+                mode: None,
                 ownership: None,
             },
         };

@@ -25,6 +25,11 @@ pub trait Writable: Send + Sync + 'static {
     /// Creates or replaces a file in one step; on a bucket, in one request. It is at most as large as a part.
     async fn put(&self, path: &Path, content: Bytes, meta: &Meta, expect: &Expect) -> Result<Attr>;
 
+    /// Fails if no file could ever have this path.
+    fn check_name(&self, _path: &Path) -> Result<()> {
+        Ok(())
+    }
+
     /// What the parts of an upload must keep to.
     fn part_limits(&self) -> PartLimits;
 
@@ -146,8 +151,8 @@ pub struct Meta {
     /// The modification time; for a new file, `None` is when its write starts. A bucket keeps none for a directory.
     #[serde(with = "crate::stored::optional_time")]
     pub modified: Option<SystemTime>,
-    /// The exact permission bits, which a bucket does not keep. With `None`, a file that is replaced keeps its own, and
-    /// a new one gets what the umask or the default ACL gives.
+    /// The exact permission bits; a bucket keeps them for files alone. With `None`, a file that is replaced in a
+    /// directory keeps its own, and a new one gets what the umask or the default ACL gives.
     pub mode: Option<u16>,
     /// Lets a repeat of this write recognise it.
     pub stamp: Option<Stamp>,
@@ -165,6 +170,23 @@ impl Meta {
 pub struct UploadId {
     pub(crate) meta: Meta,
     pub(crate) handle: Handle,
+}
+
+impl UploadId {
+    /// Gives the file another time and mode, if the origin sets those only at the end. Says whether it does.
+    pub fn restate(&mut self, meta: Meta) -> bool {
+        let is_possible = matches!(self.handle, Handle::DirectoryV1 { .. });
+        if is_possible {
+            self.meta = Meta { modified: meta.modified.or(self.meta.modified), ..meta };
+        }
+        is_possible
+    }
+
+    /// A part of zeros that need not be sent, where the origin keeps holes. Nothing may have been sent for `range`.
+    pub fn hole(&self, number: u32, range: Range<u64>) -> Option<PartId> {
+        let part = PartId { number, offset: range.start, size: range.end - range.start, tags: Vec::new() };
+        matches!(self.handle, Handle::DirectoryV1 { .. }).then_some(part)
+    }
 }
 
 /// Journals store these, so a new layout is a new variant, added last.

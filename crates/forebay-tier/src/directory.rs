@@ -3,7 +3,7 @@
 //! ```text
 //! ledger                         what is held, for the other processes
 //! blocks/X/OBJECT.SEGMENT        up to eight blocks, each at a fixed offset
-//! vaults/ID.lasting/NUMBER       pinned blobs
+//! vaults/ID.LABEL/NUMBER         pinned blobs
 //! ```
 
 mod books;
@@ -43,7 +43,7 @@ impl DirectoryTier {
         let books = Books::open(root, boot, capacity_bytes, ranking, files.clone())?;
         let tier = Self { root: root.into(), boot, books: Arc::new(Mutex::new(books)), files, complaint: Once::new() };
         // Dropping a scratch vault removes it.
-        drop(DirectoryVault::abandoned(root, boot, &tier.books, Lifetime::Scratch)?);
+        drop(DirectoryVault::abandoned(root, boot, &tier.books, |lifetime| lifetime == Lifetime::Scratch)?);
         tier.resize(capacity_bytes).map(|()| tier)
     }
 
@@ -136,10 +136,23 @@ impl Tier for DirectoryTier {
         Ok(Arc::new(DirectoryVault::create(&self.root, self.boot, &self.books, lifetime)?))
     }
 
-    fn abandoned_vaults(&self) -> io::Result<Vec<Arc<dyn Vault>>> {
-        let vaults = DirectoryVault::abandoned(&self.root, self.boot, &self.books, Lifetime::Lasting)?;
+    fn share_uses(&self) {
+        // Only the order of eviction is at stake.
+        let _ = self.books.lock().transaction(|_| Ok(()));
+    }
+
+    fn has_held_vault(&self, label: Option<u64>) -> bool {
+        self.books.lock().transaction(|_| Ok(crate::vault::any_held(&self.root, lasts_with(label)))).unwrap_or(false)
+    }
+
+    fn abandoned_vaults(&self, label: Option<u64>) -> io::Result<Vec<Arc<dyn Vault>>> {
+        let vaults = DirectoryVault::abandoned(&self.root, self.boot, &self.books, lasts_with(label))?;
         Ok(vaults.into_iter().map(|vault| Arc::new(vault) as _).collect())
     }
+}
+
+fn lasts_with(wanted: Option<u64>) -> impl Fn(Lifetime) -> bool {
+    move |lifetime| matches!(lifetime, Lifetime::Lasting { label } if wanted.is_none_or(|wanted| wanted == label))
 }
 
 const _: () = assert!(SEGMENT_BLOCKS == u8::BITS, "a segment's blocks are the bits of a byte");

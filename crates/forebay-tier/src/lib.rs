@@ -130,11 +130,17 @@ pub trait Tier: Send + Sync + 'static {
     /// How the budget is spent.
     fn usage(&self) -> Usage;
 
+    /// Tells the other processes, and later ones, what this one has used.
+    fn share_uses(&self);
+
+    /// Whether a living process holds a lasting vault, or one with this label.
+    fn has_held_vault(&self, label: Option<u64>) -> bool;
+
     /// Makes an empty vault that this process holds.
     fn create_vault(&self, lifetime: Lifetime) -> io::Result<Arc<dyn Vault>>;
 
-    /// Takes over each lasting vault whose holder has ended.
-    fn abandoned_vaults(&self) -> io::Result<Vec<Arc<dyn Vault>>>;
+    /// Takes over each lasting vault whose holder has ended, or each with this label.
+    fn abandoned_vaults(&self, label: Option<u64>) -> io::Result<Vec<Arc<dyn Vault>>>;
 }
 
 /// What becomes of a vault's bytes when its holder ends.
@@ -143,7 +149,10 @@ pub enum Lifetime {
     /// They go.
     Scratch,
     /// They stay until the vault is emptied.
-    Lasting,
+    Lasting {
+        /// Lets a later process take over this vault without disturbing others.
+        label: u64,
+    },
 }
 
 /// Numbered blobs that are never evicted. One process holds a vault at a time; dropping an empty one removes it.

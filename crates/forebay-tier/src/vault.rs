@@ -25,7 +25,8 @@ pub(crate) struct DirectoryVault {
 
 impl DirectoryVault {
     pub fn create(root: &Path, boot: u64, books: &Arc<Mutex<Books>>, lifetime: Lifetime) -> io::Result<Self> {
-        let id = ObjectId::unique();
+        let id =
+            ObjectId([std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64, ObjectId::unique().0[1]]);
         let path = root.join(format!("vaults/{id}.{}", suffix(lifetime)));
         // Under the tier's lock, so that nobody takes it for abandoned before it is locked.
         let folder = books.lock().transaction(|_| {
@@ -37,20 +38,28 @@ impl DirectoryVault {
         Ok(Self { id, lifetime, path, boot, folder, books: books.clone() })
     }
 
-    pub fn abandoned(root: &Path, boot: u64, books: &Arc<Mutex<Books>>, wanted: Lifetime) -> io::Result<Vec<Self>> {
+    pub fn abandoned(
+        root: &Path,
+        boot: u64,
+        books: &Arc<Mutex<Books>>,
+        is_wanted: impl Fn(Lifetime) -> bool,
+    ) -> io::Result<Vec<Self>> {
         let unheld = books.lock().transaction(|_| {
             let mut unheld = Vec::new();
-            for (id, _, path) in folders(root).filter(|(_, lifetime, _)| *lifetime == wanted) {
+            // Ids start with the time, so this is oldest first.
+            let mut folders: Vec<_> = folders(root).filter(|(_, lifetime, _)| is_wanted(*lifetime)).collect();
+            folders.sort_unstable_by_key(|(id, ..)| *id);
+            for (id, lifetime, path) in folders {
                 let folder = File::open(&path)?;
                 match folder.try_lock() {
-                    Ok(()) => unheld.push((id, path, folder)),
+                    Ok(()) => unheld.push((id, lifetime, path, folder)),
                     Err(TryLockError::WouldBlock) => {}
                     Err(TryLockError::Error(error)) => return Err(error),
                 }
             }
             Ok(unheld)
         })?;
-        let adopt = |(id, path, folder)| Self { id, lifetime: wanted, path, boot, folder, books: books.clone() };
+        let adopt = |(id, lifetime, path, folder)| Self { id, lifetime, path, boot, folder, books: books.clone() };
         Ok(unheld.into_iter().map(adopt).collect())
     }
 
@@ -109,7 +118,8 @@ impl Drop for DirectoryVault {
         let _ = self.books.lock().transaction(|books| {
             match self.lifetime {
                 Lifetime::Scratch => fs::remove_dir_all(&self.path)?,
-                Lifetime::Lasting => fs::remove_dir(&self.path)?,
+                Lifetime::Lasting { .. } if !self.path.exists() => {}
+                Lifetime::Lasting { .. } => fs::remove_dir(&self.path)?,
             }
             books.pin(self.id, 0)
         });
@@ -144,6 +154,12 @@ impl Blob for File {
     }
 }
 
+pub(crate) fn any_held(root: &Path, is_wanted: impl Fn(Lifetime) -> bool) -> bool {
+    let is_held =
+        |path| File::open(path).is_ok_and(|folder| matches!(folder.try_lock(), Err(TryLockError::WouldBlock)));
+    folders(root).any(|(_, lifetime, path)| is_wanted(lifetime) && is_held(path))
+}
+
 /// What each vault takes: its files, or the reservation `known` if that is more.
 pub(crate) fn survey(root: &Path, known: &HashMap<ObjectId, u64>) -> Vec<Change> {
     let pin = |(id, _, path): (_, _, PathBuf)| {
@@ -154,10 +170,10 @@ pub(crate) fn survey(root: &Path, known: &HashMap<ObjectId, u64>) -> Vec<Change>
     folders(root).map(pin).collect()
 }
 
-fn suffix(lifetime: Lifetime) -> &'static str {
+fn suffix(lifetime: Lifetime) -> String {
     match lifetime {
-        Lifetime::Scratch => "scratch",
-        Lifetime::Lasting => "lasting",
+        Lifetime::Scratch => "scratch".into(),
+        Lifetime::Lasting { label } => format!("{label:016x}"),
     }
 }
 
@@ -165,7 +181,9 @@ fn folders(root: &Path) -> impl Iterator<Item = (ObjectId, Lifetime, PathBuf)> {
     fs::read_dir(root.join("vaults")).into_iter().flatten().flatten().filter_map(|entry| {
         let name = entry.file_name();
         let (id, ending) = name.to_str()?.split_once('.')?;
-        let lifetime = [Lifetime::Scratch, Lifetime::Lasting].into_iter().find(|kind| suffix(*kind) == ending)?;
+        let label = u64::from_str_radix(ending, 16).ok();
+        let lifetime =
+            if ending == suffix(Lifetime::Scratch) { Lifetime::Scratch } else { Lifetime::Lasting { label: label? } };
         Some((id.parse().ok()?, lifetime, entry.path()))
     })
 }

@@ -125,16 +125,17 @@ fn pinned_bytes_push_out_blocks_and_wait_for_a_new_holder() {
     on_each_medium(|medium| {
         let tier = medium.open(3 * MIB);
         assert!(put(&tier, block(1, 0), MIB, Displace::Anything));
-        let vault = tier.create_vault(Lifetime::Lasting).unwrap();
+        let vault = tier.create_vault(Lifetime::Lasting { label: 1 }).unwrap();
         assert!(!vault.reserve(3 * MIB) && tier.contains(block(1, 0)));
         assert!(vault.reserve(2 * MIB) && !tier.contains(block(1, 0)));
         assert!(!put(&tier, block(1, 0), MIB, Displace::Anything));
         vault.open(7).unwrap().write_at(&[IoSlice::new(b"kept")], 0).unwrap();
-        assert!(tier.abandoned_vaults().unwrap().is_empty());
+        assert!(tier.abandoned_vaults(None).unwrap().is_empty());
         drop(vault);
 
         let later = medium.open(3 * MIB);
-        let vault = later.abandoned_vaults().unwrap().pop().unwrap();
+        assert!(later.abandoned_vaults(Some(2)).unwrap().is_empty());
+        let vault = later.abandoned_vaults(Some(1)).unwrap().pop().unwrap();
         let mut bytes = [0; 4];
         vault.open(7).unwrap().read_at(&mut bytes, 0).unwrap();
         assert_eq!((&bytes, vault.blobs().unwrap(), later.usage().pinned_bytes), (b"kept", vec![7], 2 * MIB));

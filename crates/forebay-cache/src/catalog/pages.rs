@@ -271,7 +271,9 @@ mod tests {
 
     use super::*;
 
-    fn all(pages: &mut Pages, start: &[u8]) -> Result<Vec<(Vec<u8>, Vec<u8>)>, Forgotten> {
+    type Pair = (Vec<u8>, Vec<u8>);
+
+    fn all(pages: &mut Pages, start: &[u8]) -> Result<Vec<Pair>, Forgotten> {
         let mut found = Vec::new();
         pages.scan(start, |key, value| {
             found.push((key.into(), value.into()));

@@ -84,7 +84,7 @@ impl Records {
 
     /// When the directory's last complete listing began.
     pub fn listed(&mut self, directory: &Path) -> Option<Moment> {
-        self.get(directory, OsStr::new("")).map(|record| record.asked)
+        self.get(directory, OsStr::new("")).filter(|record| !record.outdated).map(|record| record.asked)
     }
 
     /// Keeps `record` unless a later one is there.

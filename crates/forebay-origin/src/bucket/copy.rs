@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use super::object::{self, key};
 use super::writable::{Write, condition};
 use super::{Condition, Object, Properties, Source, Tree, Upload};
-use crate::{Attr, Error, Expect, Kind, Result};
+use crate::{Attr, Error, Expect, Kind, Meta, Result};
 
 /// Larger objects are copied in parts of this size or more, side by side.
 pub(crate) const COPY_PART_SIZE: u64 = 64 << 20;
@@ -66,21 +66,20 @@ impl Tree {
         self.settle(write, answer).await.map_err(Error::gone_is_changed)
     }
 
-    pub(super) async fn set_modified(
-        &self,
-        object: Object,
-        time: Option<SystemTime>,
-        expected: &Condition,
-    ) -> Result<Attr> {
+    pub(super) async fn set_meta(&self, object: Object, meta: &Meta, expected: &Condition) -> Result<Attr> {
         let started_from = if let Condition::Tag(tag) = expected { tag } else { &object.tag };
-        let mark = mark(&[&object.key, started_from, &time.map_or(0, crate::time::nanoseconds).to_string()]);
+        let wanted = format!("{} {:?}", meta.modified.map_or(0, crate::time::nanoseconds), meta.mode);
+        let mark = mark(&[&object.key, started_from, &wanted]);
         if !expected.allows(Some(&object)) && object.metadata(key::COPY) != Some(&mark) {
             return Err(Error::Changed);
         }
-        let Some(time) = time.filter(|time| *time != object.modified(self.cloud)) else {
+        let time = meta.modified.unwrap_or(object.modified(self.cloud));
+        if time == object.modified(self.cloud) && meta.mode.is_none_or(|mode| object.mode() == Some(mode & 0o777)) {
             return Ok(self.attr(&object));
-        };
-        let (properties, condition) = (&self.carried_over(&object, time, mark)?, &Condition::Tag(object.tag.clone()));
+        }
+        let mut properties = self.carried_over(&object, time, mark)?;
+        properties.set_mode(meta.mode);
+        let (properties, condition) = (&properties, &Condition::Tag(object.tag.clone()));
         let write = Write { key: &object.key, size: object.size, properties, mark: key::COPY, condition };
         let answer = match self.service.update(&object, properties).await.transpose() {
             Some(answer) => answer,

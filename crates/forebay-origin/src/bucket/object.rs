@@ -27,6 +27,7 @@ pub(super) mod key {
     pub const AZURE_IS_LINK: &str = "is_symlink";
     pub const AZURE_IS_FOLDER: &str = "hdi_isfolder";
     pub const MODIFIED: &str = "forebaymtime";
+    pub const MODE: &str = "forebaymode";
     /// Marks the write that made the content.
     pub const STAMP: &str = "forebaystamp";
     /// Marks the copy or the update that made the object.
@@ -48,6 +49,10 @@ impl Properties {
             time.ok_or_else(|| Error::refused(Errno::INVAL, "a bucket keeps only times in the years 1 to 9999"))?;
         self.metadata.insert(modified_key(cloud).into(), time.to_string());
         Ok(())
+    }
+
+    pub(super) fn set_mode(&mut self, mode: Option<u16>) {
+        self.metadata.extend(mode.map(|mode| (key::MODE.into(), format!("{mode:o}"))));
     }
 
     /// As headers, whose names get these prefixes.
@@ -129,9 +134,21 @@ impl Object {
         stored.or_else(|| seconds().filter(|_| cloud == Cloud::Gcs)?.try_into().ok()).unwrap_or(self.updated)
     }
 
+    /// Whoever can write the bucket could set any bits, so only the plain ones count.
+    pub(super) fn mode(&self) -> Option<u16> {
+        u16::from_str_radix(self.metadata(key::MODE)?, 8).ok().map(|mode| mode & 0o777)
+    }
+
     pub(super) fn attr(&self, cloud: Cloud) -> Attr {
         let (kind, size) = self.link(cloud).map_or((Kind::File, self.size), |link| (Kind::Symlink, link.size()));
-        Attr { kind, size, modified: self.modified(cloud), version: version(&self.tag), ownership: None }
+        Attr {
+            kind,
+            size,
+            modified: self.modified(cloud),
+            version: version(&self.tag),
+            mode: self.mode(),
+            ownership: None,
+        }
     }
 }
 

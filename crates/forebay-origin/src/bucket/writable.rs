@@ -70,6 +70,7 @@ impl Tree {
         let content_type = mime_guess::from_path(key).first_raw().unwrap_or("application/octet-stream");
         properties.headers.insert("content-type".into(), content_type.into());
         properties.metadata.extend(meta.stamp.map(|stamp| (key::STAMP.into(), stamp_text(stamp))));
+        properties.set_mode(meta.mode);
         meta.modified.into_iter().try_for_each(|time| properties.set_modified(self.cloud, time))?;
         Ok(properties)
     }
@@ -177,6 +178,10 @@ impl Writable for Bucket {
     async fn put(&self, path: &Path, content: Bytes, meta: &Meta, expect: &Expect) -> Result<Attr> {
         let key = self.0.key_to_write(path).await?;
         self.0.put(&key, content, &self.0.properties(&key, &completed(meta))?, &condition(expect)?).await
+    }
+
+    fn check_name(&self, path: &Path) -> Result<()> {
+        self.0.new_key(path).map(drop)
     }
 
     fn part_limits(&self) -> PartLimits {
@@ -300,7 +305,7 @@ impl Writable for Bucket {
         let key = self.0.key_to_read(path)?;
         let file = if key == self.0.root { None } else { self.0.file(&key).await? };
         if let Some(object) = file.filter(|object| !object.is_folder(self.0.cloud)) {
-            return self.0.set_modified(object, meta.modified, &condition(expect)?).await;
+            return self.0.set_meta(object, meta, &condition(expect)?).await;
         }
         match self.0.stat(&key, Some(Kind::Directory)).await {
             Ok(attr) if expect.allows(Some(&attr), |attr, version| attr.version == *version) => Ok(attr),

@@ -12,7 +12,7 @@ use parking_lot::RwLock;
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatVfsMountFlags};
 use rustix::io::Errno;
 
-use super::version::{Status, has_nonce};
+use super::version::{Status, nonce_bytes};
 use crate::traffic::Meter;
 use crate::{Attr, Error, FileSystem, Kind, Medium, Version, is_staging};
 
@@ -96,7 +96,7 @@ impl Root {
         if !after.has_content_of(before) {
             // Someone wrote to it meanwhile, and their version must not pass for ours.
             before.attr(self.device, true)
-        } else if known.is_some_and(has_nonce) {
+        } else if known.is_some_and(|known| nonce_bytes(known) > 0) {
             after.attr(self.device, true)
         } else {
             self.describe_own(after)

@@ -97,7 +97,8 @@ impl Status {
             size: self.size,
             modified: system_time(self.modified),
             version: Version(version.as_slice().into()),
-            ownership: Some(Ownership { mode: (self.mode & 0o7777) as u16, uid, gid, links, inode }),
+            mode: Some((self.mode & 0o7777) as u16),
+            ownership: Some(Ownership { uid, gid, links, inode }),
         }
     }
 
@@ -165,8 +166,15 @@ fn decode(version: &Version) -> Option<([u128; NUMBERS], &[u8])> {
     Some((numbers, rest))
 }
 
-pub(super) fn has_nonce(version: &Version) -> bool {
-    decode(version).is_some_and(|(_, nonce)| !nonce.is_empty())
+pub(crate) fn nonce_bytes(version: &Version) -> usize {
+    decode(version).map_or(0, |(_, nonce)| nonce.len())
+}
+
+/// The ctime in a version.
+pub(crate) fn changed(version: &Version) -> Option<SystemTime> {
+    let unzigzag = |number: u128| (number >> 1) as i128 ^ -((number & 1) as i128);
+    decode(version)
+        .map(|([_, _, modified, changed], _)| system_time(unzigzag(modified).saturating_add(unzigzag(changed >> 1))))
 }
 
 /// Sets mtime if it is given, and nothing else.

@@ -42,6 +42,10 @@ impl Writable for Directory {
         .await
     }
 
+    fn check_name(&self, path: &Path) -> Result<()> {
+        self.root.check_name(path)
+    }
+
     fn part_limits(&self) -> PartLimits {
         LIMITS
     }
@@ -181,7 +185,7 @@ impl Root {
         let meta = Meta { modified: Some(attr.modified), mode: None, stamp: Some(Stamp::random()) };
         match attr.kind {
             Kind::File => {
-                let mode = attr.ownership.map(|ownership| ownership.mode & 0o777);
+                let mode = attr.mode.map(|mode| mode & 0o777);
                 let (upload, file) = Upload::start(self, to, &Meta { mode, ..meta })?;
                 let fill = |file: &_| self.copy_range(from, attr, 0..attr.size, file, 0);
                 upload.whole(file, attr.size, Some(from), expect, fill)

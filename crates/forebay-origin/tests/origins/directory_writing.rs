@@ -145,7 +145,7 @@ fn an_ordinary_user_stages_where_it_may_write() {
         store.plant("users/me/run/file", "theirs").await;
         assert_eq!(store.origin.finish_upload(&upload, &parts, ABSENT).await, Err(Error::Changed));
         let attr = store.origin.finish_upload(&upload, &parts, ANY).await.unwrap();
-        assert_eq!(store.stat("users/me/run/file").await.unwrap().ownership.unwrap().mode, 0);
+        assert_eq!(store.stat("users/me/run/file").await.unwrap().mode, Some(0));
         assert_eq!(errno(store.read("users/me/run/file", &attr, 0..1).await), Errno::ACCESS);
         assert_eq!(std::fs::read_dir(store.on_disk("users/me")).unwrap().count(), 1);
         for name in ["users", ""] {
@@ -174,7 +174,7 @@ async fn calls_in_place_reach_the_directory() {
     posix.utimens(file, &Timestamps { last_access: time, last_modification: time }).unwrap();
     let attr = posix.file_attr(&opened).unwrap();
     let ownership = attr.ownership.unwrap();
-    assert_eq!((ownership.mode, ownership.gid, ownership.links), (0o640, other_group(), 2));
+    assert_eq!((attr.mode.unwrap(), ownership.gid, ownership.links), (0o640, other_group(), 2));
     assert_eq!((Some(attr.modified), store.read(file, &attr, 0..7).await), (dated(5).modified, Ok(b"content".into())));
 
     for path in [file, path("")] {

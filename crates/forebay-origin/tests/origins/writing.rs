@@ -271,7 +271,7 @@ async fn times_can_be_set(store: Store) {
         let meta = Meta { modified: Some(time), mode: Some(0o640), stamp: None };
         assert_eq!(serde_json::from_value::<Meta>(serde_json::json!(meta)).unwrap(), meta);
         attr = origin.set_meta(path("file"), &meta, &still(&attr)).await.unwrap();
-        assert_eq!((attr.modified, attr.ownership.map_or(0o640, |ownership| ownership.mode)), (time, 0o640));
+        assert_eq!((attr.modified, attr.mode.unwrap_or(0o640)), (time, 0o640));
         store.assert_holds("file", &attr, b"content").await;
     }
     let directory = origin.make_directory(path("dir"), &Meta::default()).await.unwrap();

@@ -204,12 +204,3 @@ impl Books {
         }
     }
 }
-
-impl Drop for Books {
-    fn drop(&mut self) {
-        if !self.unshared.is_empty() {
-            // Only the order of eviction is at stake.
-            let _ = self.transaction(|_| Ok(()));
-        }
-    }
-}
