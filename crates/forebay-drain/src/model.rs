@@ -1,0 +1,337 @@
+//! What the job sees, and what the origin has yet to be told. It changes only by [`Record`]s.
+//!
+//! These types are the journal's stored format: a change to their serialised fields needs a new format version.
+
+mod apply;
+mod extents;
+mod layer;
+mod parts;
+mod view;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+
+use forebay_origin::{Attr, Meta, PartId, UploadId};
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::extents::{Chunk, Piece};
+pub(crate) use self::layer::{Layer, Style, locate};
+pub(crate) use self::parts::Parts;
+pub(crate) use self::view::Sight;
+
+/// An instant of the job. Each write and each change has its own.
+pub(crate) type Seq = u64;
+
+/// A file with changes. Its number is the instant at which they began.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct FileId(pub Seq);
+
+/// A version at the origin.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Base {
+    pub path: OsString,
+    pub attr: Attr,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct File {
+    /// Where the job sees it; nowhere once it is unlinked.
+    pub path: Option<OsString>,
+    /// What the job sees of it.
+    pub attr: Attr,
+    /// What the origin has of it now.
+    pub base: Option<Base>,
+    /// A new symlink's target.
+    pub target: Option<OsString>,
+    /// Oldest first. Each is frozen, and has a place in the queue, but for the last if the file is open.
+    pub layers: VecDeque<Layer>,
+    /// The changes in the queue that concern it.
+    pub ops: BTreeSet<Seq>,
+    /// Unlinked, and still open.
+    pub held: bool,
+    /// The name that it lands under since a conflict.
+    pub diverted: Option<OsString>,
+    /// Whether a conflict took away bytes that its layers do not cover.
+    pub holed: bool,
+}
+
+impl File {
+    pub fn open_layer(&self) -> Option<&Layer> {
+        self.layers.back().filter(|layer| !layer.frozen)
+    }
+
+    /// Whether landing `layer` would put a new file in the place of an older one.
+    pub fn is_replaced_by(&self, layer: &Layer) -> bool {
+        layer.keep == 0 && (self.layers.len() > 1 || self.base.as_ref().is_some_and(|base| base.attr.size > 0))
+    }
+}
+
+/// Something for the origin. Paths are as the job saw them at the time.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Change {
+    /// The file's oldest layer.
+    Publish {
+        file: FileId,
+        path: OsString,
+    },
+    Rename {
+        file: FileId,
+        from: OsString,
+        to: OsString,
+        replaced: Option<FileId>,
+    },
+    Remove {
+        file: FileId,
+        path: OsString,
+    },
+    MakeDirectory {
+        path: OsString,
+        attr: Attr,
+    },
+    TouchDirectory {
+        path: OsString,
+        attr: Attr,
+        meta: Meta,
+    },
+    RenameDirectory {
+        from: OsString,
+        to: OsString,
+        attr: Attr,
+    },
+    RemoveDirectory {
+        path: OsString,
+    },
+}
+
+impl Change {
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        use Change::*;
+        let (first, second) = match self {
+            Rename { from, to, .. } | RenameDirectory { from, to, .. } => (to, Some(from)),
+            Publish { path, .. } | Remove { path, .. } => (path, None),
+            MakeDirectory { path, .. } | TouchDirectory { path, .. } | RemoveDirectory { path } => (path, None),
+        };
+        [first].into_iter().chain(second).map(Path::new)
+    }
+
+    /// The name that it changes; of a rename, the new one.
+    pub fn path(&self) -> &Path {
+        self.paths().next().unwrap_or(Path::new(""))
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = FileId> + use<> {
+        let files = match *self {
+            Self::Publish { file, .. } | Self::Remove { file, .. } => [Some(file), None],
+            Self::Rename { file, replaced, .. } => [Some(file), replaced],
+            _ => [None, None],
+        };
+        files.into_iter().flatten()
+    }
+
+    /// Whether it concerns all that is inside a directory.
+    pub fn is_sweeping(&self) -> bool {
+        matches!(self, Self::RenameDirectory { .. } | Self::RemoveDirectory { .. } | Self::TouchDirectory { .. })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Op {
+    pub change: Change,
+    /// Whether the job sees it. One that its caller waits for shows only when it has landed.
+    pub shown: bool,
+    /// Whether the origin may be halfway through it: a file's change in place, or a directory's rename.
+    pub begun: bool,
+}
+
+/// What the job sees at a name, where the origin would say otherwise.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Slot {
+    File(FileId),
+    /// Until `op` has landed. While `made` has not, the origin has nothing inside it.
+    Directory {
+        attr: Attr,
+        op: Seq,
+        made: Option<Seq>,
+    },
+    /// Until this op has landed.
+    Gone(Seq),
+}
+
+/// One step of the model's history.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Record {
+    /// Begins to follow a file; with no base, a new one.
+    Track {
+        file: FileId,
+        path: OsString,
+        attr: Attr,
+        base: Option<Base>,
+        target: Option<OsString>,
+    },
+    /// Bytes written between two instants.
+    Write {
+        file: FileId,
+        first: Seq,
+        last: Seq,
+        offset: u64,
+        chunk: Chunk,
+        style: Style,
+        meta: Meta,
+    },
+    /// A new size, time or mode. `dated` if the program chose the time.
+    Alter {
+        file: FileId,
+        at: Seq,
+        size: Option<u64>,
+        meta: Meta,
+        dated: bool,
+        thread: u32,
+    },
+    /// Queues the open layer, in the place of an earlier one if that is `superseded`.
+    Freeze {
+        file: FileId,
+        superseded: Option<Seq>,
+    },
+    /// Drops the open layer.
+    Discard {
+        file: FileId,
+    },
+    Queue {
+        op: Seq,
+        change: Change,
+        shown: bool,
+    },
+    Cancel {
+        op: Seq,
+    },
+    Hold {
+        file: FileId,
+        held: bool,
+    },
+    Upload {
+        file: FileId,
+        layer: Seq,
+        upload: UploadId,
+        meta: Meta,
+    },
+    Part {
+        file: FileId,
+        layer: Seq,
+        part: PartId,
+    },
+    /// Drops the local copy of the parts that have been sent.
+    Evict {
+        file: FileId,
+        layer: Seq,
+    },
+    /// Gives up a layer's upload, to start another.
+    Restart {
+        file: FileId,
+        layer: Seq,
+        at: Seq,
+    },
+    Aborted {
+        upload: UploadId,
+    },
+    Begun {
+        op: Seq,
+        begun: bool,
+    },
+    /// The origin's side of a file is not what was believed.
+    Rebase {
+        file: FileId,
+        base: Option<Base>,
+        diverted: Option<OsString>,
+        holed: bool,
+    },
+    /// `bases` are the new versions of the files that it changed or moved.
+    Landed {
+        op: Seq,
+        bases: Vec<(FileId, Base)>,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Model {
+    /// The latest instant.
+    pub seq: Seq,
+    /// Makes this journal's stamps its own.
+    pub salt: u64,
+    pub parts: Parts,
+    pub files: BTreeMap<FileId, File>,
+    pub queue: BTreeMap<Seq, Op>,
+    slots: BTreeMap<OsString, Slot>,
+    /// Each path of each op in the queue.
+    touched: BTreeSet<(OsString, Seq)>,
+    directory_renames: BTreeSet<Seq>,
+    /// Uploads that will never be finished.
+    pub unwanted: Vec<UploadId>,
+    /// The files whose changes have all landed, since this was last emptied.
+    #[serde(skip)]
+    pub retired: Vec<(FileId, File)>,
+}
+
+impl Model {
+    pub fn new(salt: u64, parts: Parts) -> Self {
+        let (seq, files, queue, slots, touched, directory_renames, unwanted, retired) = Default::default();
+        Self { seq, salt, parts, files, queue, slots, touched, directory_renames, unwanted, retired }
+    }
+
+    pub fn tick(&mut self) -> Seq {
+        self.seq += 1;
+        self.seq
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.files.is_empty() && self.queue.is_empty() && self.unwanted.is_empty()
+    }
+
+    pub fn layer(&mut self, file: FileId, layer: Seq) -> Option<&mut Layer> {
+        self.files.get_mut(&file)?.layers.iter_mut().find(|it| it.id == layer)
+    }
+
+    /// The layer that an op publishes.
+    pub fn published_by(&self, op: Seq) -> Option<(&File, &Layer)> {
+        let Change::Publish { file, .. } = &self.queue.get(&op)?.change else { return None };
+        let file = self.files.get(file)?;
+        Some((file, file.layers.iter().rev().find(|layer| layer.last == op)?))
+    }
+
+    /// The ops before `before` on `path` or a directory above it.
+    pub fn ops_over<'a>(&'a self, path: &'a Path, before: Seq) -> impl Iterator<Item = Seq> + 'a {
+        let on = move |path: &Path| self.touched.range((path.into(), 0)..(path.into(), before)).map(|(_, op)| *op);
+        path.ancestors().flat_map(on)
+    }
+
+    /// The ops on anything inside a directory.
+    pub fn ops_under<'a>(&'a self, directory: &Path) -> impl Iterator<Item = Seq> + use<'a> {
+        let prefix = inside(directory);
+        let from = self.touched.range((prefix.clone(), 0)..);
+        from.take_while(move |(path, _)| starts_with(path, &prefix)).map(|(_, op)| *op)
+    }
+
+    /// The earlier ops that must land before this one can, whatever the order of the rest.
+    pub fn prerequisites(&self, seq: Seq) -> impl Iterator<Item = Seq> {
+        let change = self.queue.get(&seq).map(|op| &op.change);
+        let paths = move || change.into_iter().flat_map(Change::paths);
+        let under =
+            paths().filter(move |_| change.is_some_and(Change::is_sweeping)).flat_map(|path| self.ops_under(path));
+        let of_files =
+            change.into_iter().flat_map(Change::files).filter_map(|file| self.files.get(&file)?.ops.first().copied());
+        paths().flat_map(move |path| self.ops_over(path, seq)).chain(under.chain(of_files).filter(move |op| *op < seq))
+    }
+}
+
+/// What the paths inside a directory start with.
+fn inside(directory: &Path) -> OsString {
+    let mut prefix = directory.as_os_str().to_owned();
+    if !prefix.is_empty() {
+        prefix.push("/");
+    }
+    prefix
+}
+
+fn starts_with(path: &OsStr, prefix: &OsStr) -> bool {
+    path.as_encoded_bytes().starts_with(prefix.as_encoded_bytes())
+}

@@ -1,0 +1,155 @@
+//! Journals whose daemon has died.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use forebay_tier::{Tier, Vault};
+
+use crate::core::label;
+use crate::files::Reading;
+use crate::journal::{Journal, Segments};
+use crate::model::{Change, Model, Piece, Record, locate};
+
+/// Bytes read at a time when a file is copied out.
+const SALVAGE_RUN_BYTES: u64 = 8 << 20;
+
+/// A dead daemon's journal, which this process now holds.
+pub struct Abandoned {
+    /// The identity of the origin that it is for.
+    pub origin: String,
+    /// What its daemon was given as [`Options::directions`](crate::Options::directions).
+    pub directions: Vec<u8>,
+    /// The files that were still open, and whose last changes are left out because they may be half done.
+    pub unfinished: Vec<PathBuf>,
+    pub(crate) vault: Arc<dyn Vault>,
+    pub(crate) model: Model,
+}
+
+impl Abandoned {
+    /// Takes over the journals in a tier that nobody holds: all, or those of the origin with this identity.
+    ///
+    /// One that cannot be read is left as it is, and gives an error that says where.
+    pub fn claim(tier: &dyn Tier, origin: Option<&str>) -> io::Result<Vec<io::Result<Self>>> {
+        let open = |vault: Arc<dyn Vault>| {
+            let place = vault.location().display().to_string();
+            let explain =
+                |error: io::Error| io::Error::new(error.kind(), format!("cannot read the journal in {place}: {error}"));
+            Self::open(vault).map_err(explain).transpose()
+        };
+        Ok(tier.abandoned_vaults(origin.map(label))?.into_iter().filter_map(open).collect())
+    }
+
+    /// Whether a living process has a journal in a tier: any, or one for the origin with this identity.
+    pub fn any_in_use(tier: &dyn Tier, origin: Option<&str>) -> bool {
+        tier.has_held_vault(origin.map(label))
+    }
+
+    /// Where its bytes are.
+    pub fn location(&self) -> &Path {
+        self.vault.location()
+    }
+
+    /// Copies each file with changes under `directory`, in place of draining it. Says what is not whole.
+    ///
+    /// The journal is removed afterwards.
+    pub fn salvage(self, directory: &Path) -> io::Result<Vec<String>> {
+        let numbers: Vec<_> = self.vault.blobs()?.into_iter().filter(|number| number % 2 == 1).collect();
+        let (segments, mut remarks) = (Segments::open(&*self.vault, &numbers, 0)?, Vec::new());
+        for (name, file) in self
+            .model
+            .files
+            .values()
+            .filter(|file| !file.layers.is_empty())
+            .filter_map(|file| Some((file.path.as_ref()?, file)))
+        {
+            let path = directory.join(name);
+            fs::create_dir_all(path.parent().unwrap_or(directory))?;
+            if let Some(target) = &file.target {
+                std::os::unix::fs::symlink(target, &path)?;
+                continue;
+            }
+            let mode = file.attr.mode.unwrap_or(0o600) & 0o777;
+            let copy = File::options().write(true).create_new(true).mode(mode.into()).open(&path);
+            let copy =
+                copy.map_err(|error| io::Error::new(error.kind(), format!("cannot make {}: {error}", path.display())))?;
+            let mut is_whole = true;
+            for (range, piece) in locate(file.layers.iter().rev(), 0..file.attr.size) {
+                let is_local = matches!(piece, Piece::Local(..)) && range.end - range.start <= SALVAGE_RUN_BYTES;
+                let reading = Reading::new(Some(&segments), range.clone(), vec![(range.clone(), piece)], None);
+                match is_local.then(|| reading.local_bytes().ok()).flatten() {
+                    Some(bytes) => copy.write_all_at(&bytes, range.start)?,
+                    None => is_whole = false,
+                }
+            }
+            copy.set_len(file.attr.size)?;
+            copy.set_modified(file.attr.modified)?;
+            copy.sync_all()?;
+            remarks.extend(
+                (!is_whole).then(|| format!("{} has zeros where the journal does not hold its bytes", path.display())),
+            );
+        }
+        let unlanded = self.model.queue.values().filter(|op| !matches!(op.change, Change::Publish { .. })).count();
+        remarks.extend(
+            (unlanded > 0).then(|| format!("{unlanded} renames, removals or new directories never reached the origin")),
+        );
+        // A file that is not whole can still be completed at the origin.
+        match remarks.iter().any(|remark| remark.contains("has zeros")) {
+            true => {
+                remarks.push(format!("the journal is kept in {}; delete that to give it up", self.location().display()))
+            }
+            false => Journal::erase(&*self.vault, true)?,
+        }
+        Ok(remarks)
+    }
+
+    fn open(vault: Arc<dyn Vault>) -> io::Result<Option<Self>> {
+        if let Some((header, mut model)) = Journal::replay(&*vault)? {
+            let unfinished = close_files(&mut model);
+            if !model.is_empty() || !unfinished.is_empty() {
+                return Ok(Some(Self {
+                    origin: header.origin,
+                    directions: header.directions,
+                    unfinished,
+                    vault,
+                    model,
+                }));
+            }
+        }
+        Journal::erase(&*vault, true).map(|()| None)
+    }
+}
+
+/// Ends what the dead daemon had under way, and returns the files whose last changes had to be left out.
+///
+/// Nobody was told that an open file's bytes were safe. A log's are kept all the same, and so are those that a later
+/// change may vouch for, unless they would tear an older version.
+fn close_files(model: &mut Model) -> Vec<PathBuf> {
+    let unshown: Vec<_> = model.queue.iter().filter(|(_, op)| !op.shown).map(|(seq, _)| *seq).collect();
+    unshown.into_iter().for_each(|op| model.show_now(op));
+    let (last_change, mut unfinished) = (model.queue.keys().next_back().copied(), Vec::new());
+    for id in model.files.keys().copied().collect::<Vec<_>>() {
+        let Some(file) = model.files.get_mut(&id) else { continue };
+        if let Some(upload) =
+            file.layers.back_mut().filter(|layer| !layer.frozen).and_then(|layer| layer.upload.as_mut())
+        {
+            // These may have been sent again with other bytes after the last record that was kept.
+            upload.parts.retain(|number, _| upload.evicted.contains(number));
+        }
+        if let Some((path, layer)) = file.path.as_ref().zip(file.open_layer()) {
+            let replaces = file.is_replaced_by(layer);
+            let is_kept = layer.first.is_some() && (layer.is_log(replaces) || (!replaces && layer.first < last_change));
+            unfinished.extend((!is_kept && layer.first.is_some()).then(|| path.into()));
+            model.apply(if is_kept {
+                Record::Freeze { file: id, superseded: None }
+            } else {
+                Record::Discard { file: id }
+            });
+        }
+        model.apply(Record::Hold { file: id, held: false });
+    }
+    model.retired.clear();
+    unfinished
+}
