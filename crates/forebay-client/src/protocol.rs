@@ -41,6 +41,8 @@ pub enum Request {
     Join(Box<Plan>),
     /// Ends a task, once what it wrote has drained.
     Leave,
+    /// Says that time is short, so the drain should not wait for quiet. It is answered by a notice or progress alone.
+    Hurry,
     /// Describes each mount.
     Status,
     /// Fetches a file or a tree.

@@ -2,14 +2,18 @@
 
 use std::collections::VecDeque;
 use std::ffi::{OsStr, OsString};
+use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use forebay_cache::Listing;
-use forebay_origin::Entry;
+use forebay_drain::Overlay;
+use forebay_origin::{Entry, Error};
 use rustix::fs::Access;
 
+use crate::names::Found;
+use crate::nodes::Node;
 use crate::{Errno, Fs, Handle, Kind, Lookup, NodeId, Opened, Result};
 
 const BATCH_NAMES: usize = 1024;
@@ -44,36 +48,67 @@ pub(crate) struct OpenDirectory {
 
 #[derive(Default)]
 struct Cursor {
+    /// When the names were gathered; `None` until they are.
+    began: Option<Instant>,
     listing: Option<Listing>,
+    /// The origin's directory that the listing is of, and the job's changes to it.
+    overlay: Overlay,
     /// The entries that the kernel was last given, which it may ask for again, and those that follow.
     window: VecDeque<Entry>,
     /// How many entries come before the window.
     passed: u64,
-    last_name: OsString,
+    /// `None` at the end.
+    last_name: Option<OsString>,
     is_large: bool,
 }
 
 impl Cursor {
-    /// Moves the window to start at entry `index`, and fills it.
-    async fn seek(&mut self, fs: &Fs, path: &Path, index: u64) -> forebay_origin::Result<Duration> {
-        if index < self.passed {
-            *self = Self { listing: self.listing.take(), ..Self::default() };
-        }
-        let listing = match &mut self.listing {
-            Some(listing) => listing,
-            none => none.insert(fs.catalog.list(path).await?),
+    async fn begin(fs: &Fs, directory: &Path) -> forebay_origin::Result<Self> {
+        let gather = || {
+            fs.drain().map_or_else(
+                || Overlay { source: Some(directory.into()), ..Overlay::default() },
+                |drain| drain.overlay(directory),
+            )
         };
+        loop {
+            let (began, overlay) = (Some(Instant::now()), gather());
+            let mut listing = Ok(None);
+            if let Some(source) = &overlay.source {
+                listing = fs.catalog.list(source).await.map(Some);
+                if let Some(drain) = fs.drain().filter(|_| source != directory) {
+                    drain.steady().await;
+                    if drain.source(directory).as_ref() != Some(source) {
+                        continue;
+                    }
+                }
+            }
+            // A bucket's directory goes with its last object.
+            let listing = if listing.as_ref().is_err_and(|error| *error == Error::NotFound) { None } else { listing? };
+            return Ok(Self { began, listing, overlay, last_name: Some(OsString::new()), ..Self::default() });
+        }
+    }
+
+    /// Moves the window to start at entry `index`, and fills it.
+    async fn seek(&mut self, index: u64) -> forebay_origin::Result<()> {
+        if index < self.passed {
+            (self.passed, self.last_name, self.window) = (0, Some(OsString::new()), VecDeque::new());
+        }
         loop {
             let skipped = (index - self.passed).min(self.window.len() as u64);
             self.window.drain(..skipped as usize);
             self.passed += skipped;
-            if !self.window.is_empty() {
-                return Ok(listing.trust());
-            }
-            self.window = listing.after(&self.last_name, BATCH_NAMES).await?.into();
-            let Some(last) = self.window.back() else { return Ok(Duration::ZERO) };
-            self.last_name.clone_from(&last.name);
-            self.is_large |= self.window.len() == BATCH_NAMES;
+            let Some(after) = self.last_name.as_ref().filter(|_| self.window.is_empty()) else { return Ok(()) };
+            let mut entries = match &mut self.listing {
+                Some(listing) => listing.after(after, BATCH_NAMES).await?,
+                None => Vec::new(),
+            };
+            let last = entries.last().filter(|_| entries.len() == BATCH_NAMES).map(|entry| entry.name.clone());
+            entries.retain(|entry| !self.overlay.names.contains_key(&entry.name));
+            let ours =
+                self.overlay.names.range::<OsString, _>((Excluded(after), last.as_ref().map_or(Unbounded, Included)));
+            entries.extend(ours.filter_map(|(name, attr)| Some(Entry { name: name.clone(), attr: attr.clone()? })));
+            self.is_large |= last.is_some();
+            (self.window, self.last_name) = (entries.into(), last);
         }
     }
 }
@@ -92,7 +127,7 @@ impl Fs {
         self.directories
             .lock()
             .insert(handle, OpenDirectory { node, checked: Some(Instant::now()), cursor: Arc::default() });
-        Ok(Opened { handle, keep_cache, use_cache: !ttl.is_zero() })
+        Ok(Opened { handle, keep_cache, use_cache: !ttl.is_zero(), needs_flush: false })
     }
 
     /// Offers `take` the names from `offset` on, until it refuses one. It is offered none at the end.
@@ -105,31 +140,38 @@ impl Fs {
         let (node, cursor) =
             self.directories.lock().get(&handle).map(|it| (it.node, it.cursor.clone())).ok_or(Errno::BADF)?;
         let (directory, mut cursor) = (self.path(node)?, cursor.lock().await);
-        if offset == 0 {
-            *cursor = Cursor::default();
+        if offset == 0 || cursor.began.is_none() {
+            *cursor = self.told(&directory, Cursor::begin(self, &directory).await)?;
         }
         let parent = directory.parent().and_then(|parent| self.nodes.lock().at(parent).map(|(id, _)| id));
         let dots = [(".", node), ("..", parent.unwrap_or(node))];
         let index = offset.saturating_sub(dots.len() as u64);
-        let trust =
-            cursor.seek(self, &directory, index).await.map_err(|error| self.complaints.errno(&directory, &error))?;
+        self.told(&directory, cursor.seek(index).await)?;
+        let trust = cursor.listing.as_ref().map_or(Duration::ZERO, Listing::trust);
         for ((name, node), next_offset) in dots.into_iter().zip(1..).filter(|(_, next_offset)| *next_offset > offset) {
             if !take(Listed { name: name.as_ref(), next_offset, node, kind: Kind::Directory, lookup: None }) {
                 return Ok(());
             }
         }
         let grace = if cursor.is_large { LARGE_STAT_GRACE } else { STAT_GRACE };
+        let asked = cursor.began.unwrap_or_else(Instant::now);
+        // Once the job has changed the directory, the listing may hold what is no longer there.
+        let is_current = !self.nodes.lock().get(node)?.was_touched_since(asked)
+            && cursor.overlay.source.as_ref() == Some(&directory);
         for (Entry { name, attr }, next_offset) in cursor.window.iter().zip(index + dots.len() as u64 + 1..) {
-            let path = directory.join(name);
+            let (path, found) = (directory.join(name), Found { asked, ..Found::new(attr.clone()) });
             let (known, has_room) = {
-                let nodes = self.nodes.lock();
-                (nodes.at(&path).map(|(id, node)| (id, self.is_same(node, attr))), nodes.len() < LISTED_NODES_MAX)
+                let mut nodes = self.nodes.lock();
+                let is_same = |node: &Node| {
+                    node.attr.version == attr.version && node.attr.kind == attr.kind && node.live().is_none()
+                };
+                (nodes.at(&path).map(|(id, node)| (id, is_same(node))), nodes.len() < LISTED_NODES_MAX)
             };
             // A listing may be older than the lookup that found another version, so it replaces no node.
-            let enters = attr.is_settled() && known.map_or(has_room, |(_, is_same)| is_same);
-            let lookup = enters.then(|| {
+            let is_plain = is_current && attr.is_settled() && !cursor.overlay.names.contains_key(name);
+            let lookup = (is_plain && known.map_or(has_room, |(_, is_same)| is_same)).then(|| {
                 let unchecked = trust < grace && attr.kind != Kind::Directory;
-                self.enter(&path, attr.clone(), trust.max(grace), |node| {
+                self.enter(&path, found, trust.max(grace), |node| {
                     if unchecked {
                         node.listed = Some(Instant::now());
                     }
@@ -149,6 +191,13 @@ impl Fs {
     pub fn close_directory(&self, handle: Handle) {
         let closed = self.directories.lock().remove(&handle);
         drop(closed);
+    }
+
+    /// Fails unless the job sees nothing in a directory.
+    pub(crate) async fn check_empty(&self, directory: &Path) -> Result<()> {
+        let mut cursor = self.told(directory, Cursor::begin(self, directory).await)?;
+        self.told(directory, cursor.seek(0).await)?;
+        if cursor.window.is_empty() { Ok(()) } else { Err(Errno::NOTEMPTY) }
     }
 
     pub(crate) fn was_just_opened(&self, node: NodeId) -> bool {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use forebay_origin::Error;
 use parking_lot::Mutex;
 
-use crate::Errno;
+use crate::{Errno, Fs};
 
 /// A failing origin fails every request, so only one is reported in this long.
 const QUIET: Duration = Duration::from_secs(5);
@@ -14,8 +14,15 @@ const QUIET: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub(crate) struct Complaints(Mutex<Option<Instant>>);
 
+impl Fs {
+    /// What a program is told of a result that concerns `path`.
+    pub(crate) fn told<T>(&self, path: &Path, result: Result<T, Error>) -> Result<T, Errno> {
+        result.map_err(|error| self.complaints.errno(path, &error))
+    }
+}
+
 impl Complaints {
-    pub fn errno(&self, path: &Path, error: &Error) -> Errno {
+    fn errno(&self, path: &Path, error: &Error) -> Errno {
         let errno = error.errno();
         let speaks_for_itself = [
             Errno::NOENT,

@@ -1,14 +1,18 @@
-//! Opening and reading files.
+//! Opening, writing and closing files.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use bytes::Bytes;
-use forebay_cache::CachedFile;
-use forebay_origin::Error;
-use rustix::fs::Access;
+use forebay_drain::{Draft, Drain, Standing};
+use forebay_origin::Meta;
+use rustix::fs::{Access, OFlags};
 
-use crate::{Errno, Fs, Handle, Kind, NodeId, Result};
+use crate::direct::DirectFile;
+use crate::names::Found;
+use crate::nodes::Key;
+use crate::{Caller, Errno, Fs, Handle, Kind, NodeId, Result, Writing};
 
 /// How the kernel should treat what has been opened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,58 +21,281 @@ pub struct Opened {
     pub handle: Handle,
     /// Whether what the kernel has cached of it is still good.
     pub keep_cache: bool,
-    /// Whether the kernel may cache it at all.
+    /// Whether this handle should go through the kernel's cache.
     pub use_cache: bool,
+    /// Whether each `close` must be reported.
+    pub needs_flush: bool,
+}
+
+/// One of the `close` calls on a handle, of which there is one for each copy of its descriptor.
+#[derive(Clone, Copy, Debug)]
+pub struct Closer {
+    /// The thread that closes.
+    pub thread: u32,
+    /// What stands for its process, as in locks and writes.
+    pub owner: u64,
+}
+
+/// Who opened a handle.
+#[derive(Clone, Copy, Debug)]
+pub struct Opener {
+    /// The thread.
+    pub thread: u32,
+    /// Whether the file could be mapped for writing.
+    pub is_mappable: bool,
+}
+
+/// A handle that can write.
+pub(crate) struct Writer {
+    pub node: NodeId,
+    flags: OFlags,
+    opener: u32,
+    pub direct: Option<DirectFile>,
+    /// The process that last wrote.
+    last_owner: AtomicU64,
+    /// Set at what looks like the last `close`. The release follows, but the program may get ahead of that.
+    is_closed: AtomicBool,
+}
+
+pub(crate) fn writes(flags: OFlags) -> bool {
+    flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::TRUNC)
 }
 
 impl Fs {
     /// Whether an open has nothing to check or to record, so that the kernel need not report it.
     pub fn skips_opens(&self) -> bool {
-        self.options.read_only && self.catalog.options().ttl == Duration::MAX
+        matches!(self.options.writing, Writing::Refused) && self.catalog.options().ttl == Duration::MAX
     }
 
-    /// Opens a file to read. `ESTALE` if it has been replaced, upon which the kernel looks its name up again.
-    pub async fn open(&self, id: NodeId) -> Result<Opened> {
-        let (listed, readable) = self.nodes.lock().get(id).map(|node| (node.listed.is_some(), node.readable))?;
-        if listed {
-            let path = self.path(id)?;
-            let known = self.catalog.stat(&path, Some(Kind::File)).await;
-            let attr = known.map_err(|error| self.complaints.errno(&path, &error))?.attr;
-            let mut nodes = self.nodes.lock();
-            let node = nodes.get(id)?;
-            if attr.is_none_or(|attr| attr.version != node.attr.version) {
-                return Err(Errno::STALE);
-            }
+    /// Opens a file. `ESTALE` if it has been replaced, upon which the kernel looks its name up again.
+    pub async fn open(&self, id: NodeId, flags: OFlags, caller: Caller) -> Result<Opened> {
+        let (is_unchecked, is_readable) =
+            self.nodes.lock().get(id).map(|node| (node.listed.is_some(), node.readable))?;
+        if writes(flags) {
+            return self.open_to_write(id, flags, caller, is_unchecked).await;
         }
-        if !readable {
+        if is_unchecked {
+            self.check_version(id, false).await?;
+        }
+        if !is_readable {
             self.access(id, Access::READ_OK).await?;
         }
         let mut nodes = self.nodes.lock();
         let node = nodes.get(id)?;
-        node.readable = true;
-        Ok(Opened { handle: Handle(0), keep_cache: !std::mem::take(&mut node.pages_doubtful), use_cache: true })
+        (node.readable, node.opens) = (true, node.opens + 1);
+        // Others may be writing to it too.
+        let keep_cache = !std::mem::take(&mut node.pages_doubtful) && node.live().is_none();
+        Ok(Opened { handle: self.new_handle(), keep_cache, use_cache: true, needs_flush: false })
     }
 
-    /// Up to `length` bytes from `offset`; fewer only at the end of the file.
-    pub async fn read(&self, node: NodeId, offset: u64, length: usize) -> Result<Bytes> {
-        let file = self.cached_file(node)?;
-        self.cache.read(&file, offset, length).await.map_err(|error| {
-            if error == Error::Changed {
-                self.distrust(&file.path);
-            }
-            self.complaints.errno(&file.path, &error)
-        })
-    }
-
-    fn cached_file(&self, id: NodeId) -> Result<Arc<CachedFile>> {
-        let (path, attr) = match self.nodes.lock().get(id)? {
-            crate::nodes::Node { file: Some(file), .. } => return Ok(file.clone()),
-            node => (node.path().to_owned(), node.attr.clone()),
+    async fn open_to_write(&self, id: NodeId, flags: OFlags, caller: Caller, is_unchecked: bool) -> Result<Opened> {
+        let _tree = self.tree.read().await;
+        let drain = match &self.options.writing {
+            Writing::Refused => return Err(Errno::ROFS),
+            Writing::Direct => return self.register(id, flags, caller, Some(self.open_direct(id, flags).await?)),
+            Writing::Drained(drain) => drain,
         };
-        let file = self.cache.file(&path, &attr);
-        self.sweeper.note(&file);
+        // A change to a version that is only remembered would be a conflict.
+        if is_unchecked || !self.catalog.options().ttl.is_zero() {
+            self.check_version(id, true).await?;
+        }
+        self.access(
+            id,
+            if flags.contains(OFlags::RDWR) { Access::READ_OK | Access::WRITE_OK } else { Access::WRITE_OK },
+        )
+        .await?;
+        let (path, draft) = self.draft(id)?;
+        if flags.contains(OFlags::TRUNC) {
+            let writer = forebay_drain::Writer { thread: caller.thread, appends: false };
+            self.told(
+                path.as_ref().as_ref(),
+                drain.alter(&draft, path.as_ref().as_ref(), Some(0), Meta::default(), writer).await,
+            )?;
+        }
+        self.register(id, flags, caller, None)
+    }
+
+    /// Makes a handle that can write.
+    pub(crate) fn register(
+        &self,
+        id: NodeId,
+        flags: OFlags,
+        caller: Caller,
+        direct: Option<DirectFile>,
+    ) -> Result<Opened> {
         let mut nodes = self.nodes.lock();
         let node = nodes.get(id)?;
-        Ok(if node.attr.version == attr.version { node.file.get_or_insert(file).clone() } else { file })
+        node.opens += 1;
+        node.edit().writers += 1;
+        node.touch();
+        // A file that is built from nothing is written faster past the kernel's cache, and one that is read as well
+        // is read faster through it. On a directory origin, other nodes may be writing the same file.
+        let use_cache = direct.is_none() && flags.contains(OFlags::RDWR) && self.current_attr(node).size > 0;
+        let keep_cache = use_cache && !node.pages_doubtful;
+        node.pages_doubtful = !use_cache;
+        let (handle, (last_owner, is_closed)) = (self.new_handle(), Default::default());
+        let writer = Writer { node: id, flags, opener: caller.thread, direct, last_owner, is_closed };
+        self.writers.lock().insert(handle, Arc::new(writer));
+        Ok(Opened { handle, keep_cache, use_cache, needs_flush: true })
+    }
+
+    /// `ESTALE` unless a node's name still leads to its version.
+    async fn check_version(&self, id: NodeId, afresh: bool) -> Result<()> {
+        if !self.nodes.lock().is_named(id) {
+            // It is being opened through `/proc`, or the kernel will hear of its name at the next lookup.
+            return if self.nodes.lock().get(id)?.opens > 0 { Ok(()) } else { Err(Errno::STALE) };
+        }
+        let (found, _) = self.find(&self.path(id)?, Some(Kind::File), afresh).await?;
+        let mut nodes = self.nodes.lock();
+        let node = nodes.get(id)?;
+        let found: Found = found.filter(|found| self.is_same(node, found)).ok_or(Errno::STALE)?;
+        if found.draft.is_none() && !node.was_touched_since(found.asked) && node.attr.version != found.attr.version {
+            node.pages_doubtful = true;
+            node.become_version(found.attr);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn draft(&self, id: NodeId) -> Result<(Key, Arc<Draft>)> {
+        let mut nodes = self.nodes.lock();
+        let node = nodes.get(id)?;
+        Ok((node.shared_path(), node.ensure_draft()))
+    }
+
+    pub(crate) fn writer(&self, handle: Handle) -> Result<Arc<Writer>> {
+        self.writers.lock().get(&handle).cloned().ok_or(Errno::BADF)
+    }
+
+    /// Writes, unless that would take long; then it says so with `false`. A write with no `owner` is of mapped pages.
+    pub fn try_write(
+        &self,
+        handle: Handle,
+        offset: u64,
+        bytes: &[u8],
+        thread: u32,
+        owner: Option<u64>,
+    ) -> Result<bool> {
+        let writer = self.writer(handle)?;
+        writer.last_owner.store(owner.unwrap_or(0), Relaxed);
+        let Some(drain) = self.drain() else {
+            return writer.direct.as_ref().ok_or(Errno::BADF)?.try_write(offset, bytes, owner.is_some());
+        };
+        let Ok(_tree) = self.tree.try_read() else { return Ok(false) };
+        let (path, draft) = self.draft(writer.node)?;
+        let path = Path::new(&path);
+        self.told(path, drain.try_write(&draft, path, offset, bytes, writer.style(thread)))
+    }
+
+    /// Writes what [`Fs::try_write`] would not.
+    pub async fn write(
+        &self,
+        handle: Handle,
+        offset: u64,
+        bytes: Vec<u8>,
+        thread: u32,
+        owner: Option<u64>,
+    ) -> Result<()> {
+        let writer = self.writer(handle)?;
+        let Some(drain) = self.drain() else {
+            let write = move || writer.direct.as_ref().ok_or(Errno::BADF)?.write(offset, &bytes, owner.is_some());
+            return crate::direct::blocking(write).await;
+        };
+        let _tree = self.tree.read().await;
+        let (path, draft) = self.draft(writer.node)?;
+        let path = Path::new(&path);
+        self.told(path, drain.write(&draft, path, offset, &bytes, writer.style(thread)).await)
+    }
+
+    /// Deals with a `close`. Only the last of a handle's makes its writes count as done.
+    ///
+    /// `has_copies` says whether the file is still open for writing in the processes concerned, if that can be seen.
+    pub async fn flush(
+        &self,
+        handle: Handle,
+        closer: Closer,
+        has_copies: impl FnOnce(Opener) -> Option<bool>,
+    ) -> Result<()> {
+        let Ok(writer) = self.writer(handle) else { return Ok(()) };
+        let Some(drain) = self.drain() else {
+            self.locks.release_owner(writer.node, closer.owner);
+            return self.flush_direct(writer).await;
+        };
+        let (path, draft) = self.draft(writer.node)?;
+        let is_shared = self.nodes.lock().get(writer.node)?.edit().writers > 1;
+        if matches!(draft.standing(), Standing::Changed(_)) && !is_shared {
+            let opener = Opener { thread: writer.opener, is_mappable: writer.flags.contains(OFlags::RDWR) };
+            // Failing that, a process that has written nothing is taken for a shell or a forked worker.
+            if has_copies(opener).unwrap_or_else(|| writer.last_owner.load(Relaxed) != closer.owner) {
+                return Ok(());
+            }
+        } else if is_shared && writer.last_owner.load(Relaxed) != closer.owner {
+            return Ok(());
+        }
+        if matches!(draft.standing(), Standing::Changed(_)) {
+            self.retire_writer(&writer);
+        }
+        self.told(path.as_ref().as_ref(), drain.close(&draft).await)
+    }
+
+    /// Makes a file's or a directory's changes so far as safe as the durability promises.
+    pub async fn fsync(&self, id: NodeId, handle: Handle, data_only: bool) -> Result<()> {
+        let (path, draft) = self.nodes.lock().get(id).map(|node| (node.path().to_owned(), node.draft().cloned()))?;
+        match &self.options.writing {
+            Writing::Refused => Ok(()),
+            Writing::Direct => self.fsync_direct(id, self.writer(handle).ok(), data_only).await,
+            Writing::Drained(drain) => self.told(&path, drain.fsync(draft.as_deref()).await),
+        }
+    }
+
+    /// With direct writes, has the origin take all that has been written to the open files under `path`.
+    pub async fn flush_open_files(&self, path: &Path) -> std::result::Result<(), (PathBuf, Errno)> {
+        let writers: Vec<_> = self.writers.lock().values().cloned().collect();
+        for writer in writers {
+            if let Some(name) = self.path(writer.node).ok().filter(|name| name.starts_with(path)) {
+                self.flush_direct(writer).await.map_err(|errno| (name, errno))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends a handle, and queues what was left unpublished.
+    pub async fn release(&self, id: NodeId, handle: Handle) {
+        let writer = self.writers.lock().remove(&handle);
+        self.locks.release_handle(id, handle);
+        writer.as_deref().inspect(|writer| self.retire_writer(writer));
+        if let Some(drain) = self.drain() {
+            return self.release_drained(drain, id, writer.is_some()).await;
+        }
+        self.release_direct(id, writer).await;
+    }
+
+    async fn release_drained(&self, drain: &Drain, id: NodeId, wrote: bool) {
+        let state = self.nodes.lock().get(id).map(|node| {
+            node.opens = node.opens.saturating_sub(1);
+            let is_last_writer = node.edit.as_ref().is_some_and(|edit| edit.writers == 0);
+            node.draft().map(|draft| (draft.clone(), node.opens == 0, wrote && is_last_writer))
+        });
+        let Ok(Some((draft, is_last, publishes))) = state else { return };
+        if is_last {
+            drain.release(&draft);
+        }
+        if publishes {
+            // Nobody is left to tell. The drain reports what cannot land.
+            let _ = drain.close(&draft).await;
+        }
+    }
+
+    fn retire_writer(&self, writer: &Writer) {
+        if !writer.is_closed.swap(true, Relaxed)
+            && let Ok(node) = self.nodes.lock().get(writer.node)
+        {
+            node.edit().writers -= 1;
+        }
+    }
+}
+
+impl Writer {
+    fn style(&self, thread: u32) -> forebay_drain::Writer {
+        forebay_drain::Writer { thread, appends: self.flags.contains(OFlags::APPEND) }
     }
 }

@@ -1,14 +1,22 @@
 //! What a program sees of an origin: nodes, names, attributes and bytes, with no kernel in sight.
 //!
-//! A file's node stands for one version. A version made elsewhere gets a new node, so the kernel may keep a node's
-//! pages and attributes for as long as it likes, and an open file never meets its replacement. Freshness is then
-//! only a matter of how long a name may be trusted to lead to a node.
+//! A file's node stands for one version, and for those that this job makes of it. A version made elsewhere gets a
+//! new node, so the kernel may keep a node's pages and attributes for as long as it likes, and an open file never
+//! meets its replacement. Freshness is then only a matter of how long a name may be trusted to lead to a node.
+//!
+//! Changes go one of two [ways](Writing): through a [`Drain`], or [directly](direct) to a directory origin.
 
+mod attributes;
+mod changes;
+mod creation;
+mod direct;
 mod directories;
 mod errors;
 mod files;
+mod mirror;
 mod names;
 mod nodes;
+mod reading;
 mod stat;
 
 use std::collections::HashMap;
@@ -18,13 +26,19 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use forebay_cache::{Cache, Catalog, Sweeper};
+use forebay_drain::Drain;
 use forebay_origin::Origin;
+pub use forebay_origin::Space;
 use parking_lot::Mutex;
 pub use rustix::io::Errno;
-use tokio::sync::mpsc;
+use tokio::sync::{RwLock, mpsc, oneshot};
 
+pub use self::attributes::{Alteration, Time};
+pub use self::creation::New;
+pub use self::direct::{Lock, LockKind};
 pub use self::directories::Listed;
-pub use self::files::Opened;
+pub use self::files::{Closer, Opened, Opener};
+pub use self::mirror::CacheMirror;
 pub use self::names::Lookup;
 pub use self::nodes::NodeId;
 use self::nodes::Nodes;
@@ -37,14 +51,37 @@ pub type Result<T> = std::result::Result<T, Errno>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Handle(pub u64);
 
+/// Who asks.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Caller {
+    /// The thread's id, or 0 if it cannot be seen from here.
+    pub thread: u32,
+    /// Its user.
+    pub uid: u32,
+    /// Its group.
+    pub gid: u32,
+}
+
+/// How changes reach the origin.
+#[derive(Clone, Default)]
+pub enum Writing {
+    /// They are refused.
+    #[default]
+    Refused,
+    /// Each is made at once, in place. Only a directory origin can.
+    Direct,
+    /// Through a journal.
+    Drained(Arc<Drain>),
+}
+
 /// How a file system behaves.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Options {
-    /// Whether all changes are refused.
-    pub read_only: bool,
+    /// How changes reach the origin.
+    pub writing: Writing,
     /// Who files are shown to belong to.
     pub owners: Owners,
-    /// Whether the kernel checks permissions, for which it needs the attributes of each directory in a path.
+    /// Whether the kernel checks permissions, as it must where other users are let in.
     pub kernel_checks_permissions: bool,
     /// How long the kernel may keep a directory's listing.
     pub kernel_list_ttl: Duration,
@@ -53,10 +90,14 @@ pub struct Options {
 }
 
 /// Something that the kernel believes and should not.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Debug)]
 pub enum Stale {
     /// A name in a directory.
     Name(NodeId, OsString),
+    /// A node's attributes.
+    Attributes(NodeId),
+    /// Its attributes and pages. The sender is dropped once the kernel knows.
+    Content(NodeId, oneshot::Sender<()>),
 }
 
 /// One origin as a file system.
@@ -67,7 +108,11 @@ pub struct Fs {
     sweeper: Arc<Sweeper>,
     options: Options,
     nodes: Mutex<Nodes>,
+    /// Held alone to rename a directory, and shared by each change that goes by a path.
+    tree: RwLock<()>,
     directories: Mutex<HashMap<Handle, directories::OpenDirectory>>,
+    writers: Mutex<HashMap<Handle, Arc<files::Writer>>>,
+    locks: direct::Locks,
     last_handle: AtomicU64,
     complaints: errors::Complaints,
     stale: mpsc::UnboundedSender<Stale>,
@@ -81,17 +126,43 @@ impl Fs {
         catalog: Arc<Catalog>,
         options: Options,
     ) -> forebay_origin::Result<(Arc<Self>, mpsc::UnboundedReceiver<Stale>)> {
-        let nodes = Mutex::new(Nodes::new(origin.stat("".as_ref(), Some(Kind::Directory)).await?));
-        let sweeper = Sweeper::new(cache.clone(), catalog.clone());
         let (stale, corrections) = mpsc::unbounded_channel();
-        let (directories, last_handle, complaints) = Default::default();
-        let fs = Self { origin, cache, catalog, sweeper, options, nodes, directories, last_handle, complaints, stale };
+        let fs = Self {
+            nodes: Mutex::new(Nodes::new(origin.stat("".as_ref(), Some(Kind::Directory)).await?)),
+            sweeper: Sweeper::new(cache.clone(), catalog.clone()),
+            origin,
+            cache,
+            catalog,
+            options,
+            tree: RwLock::default(),
+            directories: Mutex::default(),
+            writers: Mutex::default(),
+            locks: direct::Locks::default(),
+            last_handle: AtomicU64::default(),
+            complaints: errors::Complaints::default(),
+            stale,
+        };
         Ok((Arc::new(fs), corrections))
+    }
+
+    /// How it behaves.
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// The drain, if changes go through one.
+    pub fn drain(&self) -> Option<&Arc<Drain>> {
+        if let Writing::Drained(drain) = &self.options.writing { Some(drain) } else { None }
     }
 
     /// Whether any name has been looked up, or any directory opened.
     pub fn was_used(&self) -> bool {
         self.last_handle.load(Relaxed) > 0 || self.nodes.lock().was_used
+    }
+
+    /// How much room the origin has.
+    pub async fn space(&self) -> Result<Space> {
+        self.told("".as_ref(), self.origin.space().await)
     }
 
     fn new_handle(&self) -> Handle {

@@ -1,10 +1,11 @@
 //! From names to nodes, and what a node is.
 
 use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use forebay_drain::{Draft, Resolved, Standing};
 use forebay_origin::Attr;
 use rustix::fs::Access;
 
@@ -27,23 +28,39 @@ pub struct Lookup {
     pub trust: Duration,
 }
 
+/// What is at a path, with the job's changes that have not landed.
+pub(crate) struct Found {
+    pub attr: Attr,
+    pub draft: Option<Arc<Draft>>,
+    /// Where the origin has it, if that is all there is to it.
+    pub source: Option<PathBuf>,
+    /// When the origin was asked.
+    pub asked: Instant,
+}
+
+impl Found {
+    pub fn new(attr: Attr) -> Self {
+        Self { attr, draft: None, source: None, asked: Instant::now() }
+    }
+}
+
 impl Fs {
     /// Looks a name up.
     pub async fn lookup(&self, parent: NodeId, name: &OsStr) -> Result<Lookup> {
-        let began = Instant::now();
-        let (path, expected) = {
+        let (path, expected, is_live) = {
             let mut nodes = self.nodes.lock();
             nodes.was_used = true;
             let path = child(nodes.get(parent)?.path(), name)?;
-            let expected = nodes.at(&path).map(|(_, node)| node.attr.kind);
-            (path, expected)
+            let (expected, is_live) = nodes.at(&path).map(|(_, node)| (node.attr.kind, node.live().is_some())).unzip();
+            (path, expected, is_live == Some(true))
         };
-        let known = self.catalog.stat(&path, expected).await.map_err(|error| self.complaints.errno(&path, &error))?;
-        let Some(attr) = known.attr else {
+        let (found, trust) = self.find(&path, expected, is_live).await?;
+        let Some(found) = found else {
             self.nodes.lock().unname(&path);
-            return Ok(Lookup { stat: None, trust: known.trust });
+            return Ok(Lookup { stat: None, trust });
         };
-        Ok(self.enter(&path, attr, known.trust, |node| node.listed = node.listed.filter(|listed| *listed > began)))
+        let asked = found.asked;
+        Ok(self.enter(&path, found, trust, |node| node.listed = node.listed.filter(|listed| *listed > asked)))
     }
 
     /// Gives up references to a node.
@@ -52,19 +69,32 @@ impl Fs {
     }
 
     /// A node's attributes. `ESTALE` for a directory that is gone, upon which the kernel looks its name up again.
-    pub async fn stat(&self, node: NodeId) -> Result<Stat> {
-        let attr = self.nodes.lock().get(node)?.attr.clone();
+    pub async fn stat(&self, id: NodeId) -> Result<Stat> {
+        let (attr, live, is_named) = {
+            let mut nodes = self.nodes.lock();
+            let node = nodes.get(id)?;
+            (self.current_attr(node), node.live().cloned(), nodes.is_named(id))
+        };
+        if let Some(file) = live {
+            let attr = self.in_place(move |origin| origin.file_attr(&file)).await?;
+            return Ok(self.show(id, &attr, Duration::ZERO));
+        }
+        let stat = self.show(id, &attr, if attr.kind == Kind::Directory { Duration::ZERO } else { Duration::MAX });
         match attr.kind {
-            Kind::Directory if !self.was_just_opened(node) => self.check_directory(node).await,
-            Kind::Directory => Ok(self.show(node, &attr, Duration::ZERO)),
-            _ => Ok(self.show(node, &attr, Duration::MAX)),
+            _ if !is_named && self.drain().is_some() => Ok(Stat { links: 0, ..stat }),
+            Kind::Directory if !is_named => Ok(Stat { links: 0, ..stat }),
+            Kind::Directory if !self.was_just_opened(id) => self.check_directory(id).await,
+            _ => Ok(stat),
         }
     }
 
     /// Where a symlink points.
-    pub async fn read_link(&self, node: NodeId) -> Result<PathBuf> {
-        let path = self.path(node)?;
-        self.origin.read_link(&path).await.map_err(|error| self.complaints.errno(&path, &error))
+    pub async fn read_link(&self, id: NodeId) -> Result<PathBuf> {
+        let draft = self.nodes.lock().get(id)?.draft().cloned();
+        if let Some(target) = self.drain().zip(draft).and_then(|(drain, draft)| drain.link_target(&draft)) {
+            return Ok(target);
+        }
+        self.at_source(id, async |path| self.origin.read_link(&path).await).await?.ok_or(Errno::STALE)
     }
 
     /// Whether the origin lets us use a node in the ways given.
@@ -74,62 +104,138 @@ impl Fs {
             return Err(Errno::ACCESS);
         }
         // What owner, group and others may all do needs no asking.
-        let for_all = stat.mode & stat.mode >> 3 & stat.mode >> 6;
-        if access.bits() as u16 & !for_all == 0 && !access.contains(Access::WRITE_OK) {
+        let lacks = |bits: u16| access.bits() as u16 & !bits & 0o7 != 0;
+        if !lacks(stat.mode & stat.mode >> 3 & stat.mode >> 6) && !access.contains(Access::WRITE_OK) {
             return Ok(());
         }
-        let path = self.path(node)?;
-        self.origin.access(&path, access).await.map_err(|error| self.complaints.errno(&path, &error))
-    }
-
-    /// The value of an extended attribute.
-    pub async fn attribute(&self, node: NodeId, name: &OsStr) -> Result<Vec<u8>> {
-        match &self.options.address {
-            Some((address, prefix)) if address == name => {
-                Ok([prefix, self.path(node)?.as_os_str().as_bytes()].concat())
-            }
-            _ => Err(Errno::NOTSUP),
+        let is_ours = self.nodes.lock().get(node)?.changed_draft().is_some();
+        if !is_ours && self.at_source(node, async |path| self.origin.access(&path, access).await).await?.is_some() {
+            return Ok(());
         }
+        // The origin does not have it yet, and will make it ours.
+        let is_checked = self.origin.in_place().is_some() && !rustix::process::geteuid().is_root();
+        let bits = if stat.uid == self.options.owners.uid { stat.mode >> 6 } else { stat.mode >> 3 | stat.mode };
+        if is_checked && lacks(bits) { Err(Errno::ACCESS) } else { Ok(()) }
     }
 
     pub(crate) fn path(&self, node: NodeId) -> Result<PathBuf> {
         Ok(self.nodes.lock().get(node)?.path().into())
     }
 
-    pub(crate) async fn check_directory(&self, node: NodeId) -> Result<Stat> {
+    /// Where the origin has what the job sees at `path`.
+    pub(crate) fn source(&self, path: &Path) -> Option<PathBuf> {
+        self.drain().map_or_else(|| Some(path.into()), |drain| drain.source(path))
+    }
+
+    /// Asks the origin about a node, if it has that, and again if the drain moved it meanwhile.
+    pub(crate) async fn at_source<T, F: Future<Output = forebay_origin::Result<T>>>(
+        &self,
+        node: NodeId,
+        ask: impl Fn(PathBuf) -> F,
+    ) -> Result<Option<T>> {
         let path = self.path(node)?;
-        let known = self.catalog.stat(&path, Some(Kind::Directory)).await;
-        let known = known.map_err(|error| self.complaints.errno(&path, &error))?;
-        let attr = known.attr.filter(|attr| attr.kind == Kind::Directory).ok_or(Errno::STALE)?;
-        let stat = self.show(node, &attr, known.trust);
-        self.nodes.lock().get(node)?.attr = attr;
-        Ok(stat)
+        while let Some(source) = self.source(&path) {
+            let answer = ask(source.clone()).await;
+            if let Some(drain) = self.drain().filter(|_| answer.is_err() && source != path) {
+                drain.steady().await;
+                if drain.source(&path) != Some(source) {
+                    continue;
+                }
+            }
+            return self.told(&path, answer).map(Some);
+        }
+        Ok(None)
+    }
+
+    /// What the job sees at `path`, and for how long that may be believed. `afresh` goes past the catalog.
+    pub(crate) async fn find(
+        &self,
+        path: &Path,
+        expected: Option<Kind>,
+        afresh: bool,
+    ) -> Result<(Option<Found>, Duration)> {
+        let resolve = || self.drain().map_or_else(|| Resolved::Origin(path.into()), |drain| drain.resolve(path));
+        let (mut resolved, ttl) = (resolve(), self.catalog.options().ttl);
+        loop {
+            let source = match resolved {
+                Resolved::Gone => return Ok((None, Duration::ZERO)),
+                Resolved::File(draft, attr) => {
+                    return Ok((Some(Found { draft: Some(draft), ..Found::new(attr) }), ttl));
+                }
+                Resolved::Directory(attr) => return Ok((Some(Found::new(attr)), Duration::ZERO)),
+                Resolved::Origin(source) => source,
+            };
+            let asked = Instant::now();
+            let known = if afresh {
+                self.catalog.check(&source, expected).await
+            } else {
+                self.catalog.stat(&source, expected).await
+            };
+            if let Some(drain) = self.drain().filter(|_| source != path) {
+                drain.steady().await;
+            }
+            resolved = resolve();
+            if matches!(&resolved, Resolved::Origin(still) if *still == source) {
+                let known = self.told(path, known)?;
+                return Ok((
+                    known.attr.map(|attr| Found { attr, draft: None, source: Some(source), asked }),
+                    known.trust,
+                ));
+            }
+        }
+    }
+
+    pub(crate) async fn check_directory(&self, id: NodeId) -> Result<Stat> {
+        let (found, trust) = self.find(&self.path(id)?, Some(Kind::Directory), false).await?;
+        let found = found.filter(|found| found.attr.kind == Kind::Directory).ok_or(Errno::STALE)?;
+        let mut nodes = self.nodes.lock();
+        let node = nodes.get(id)?;
+        node.attr = merge(&node.attr, found.attr);
+        Ok(self.show(id, &node.attr, trust))
     }
 
     /// Gives the kernel a reference to the node for what was found at `path`.
-    pub(crate) fn enter(&self, path: &Path, attr: Attr, trust: Duration, then: impl FnOnce(&mut Node)) -> Lookup {
+    pub(crate) fn enter(&self, path: &Path, found: Found, trust: Duration, then: impl FnOnce(&mut Node)) -> Lookup {
         let mut nodes = self.nodes.lock();
-        let id = nodes.refer(path, &attr, |node| self.is_same(node, &attr));
-        let stat = self.show(id, &attr, if attr.kind == Kind::Directory { trust } else { Duration::MAX });
-        if let Ok(node) = nodes.get(id) {
-            if node.attr.version != attr.version {
-                (node.file, node.pages_doubtful) = (None, true);
-            }
-            node.attr = attr;
-            then(node);
+        let id = nodes.refer(path, &found.attr, |node| self.is_same(node, &found));
+        let Ok(node) = nodes.get(id) else { return Lookup { stat: None, trust: Duration::ZERO } };
+        if let Some(draft) = found.draft {
+            node.edit().draft = Some(draft);
+        } else if !node.was_touched_since(found.asked) && node.changed_draft().is_none() {
+            node.pages_doubtful |= node.attr.version != found.attr.version && !node.attr.is_settled();
+            node.become_version(merge(&node.attr, found.attr));
         }
-        Lookup {
-            stat: Some(stat),
-            trust: if stat.kind == Kind::Directory { trust.max(DIRECTORY_NAME_TRUST) } else { trust },
-        }
+        then(node);
+        let (is_directory, is_live) = (node.attr.kind == Kind::Directory, node.live().is_some());
+        let attr_trust = if is_live {
+            Duration::ZERO
+        } else if is_directory {
+            trust
+        } else {
+            Duration::MAX
+        };
+        let stat = self.show(id, &self.current_attr(node), attr_trust);
+        Lookup { stat: Some(stat), trust: if is_directory { trust.max(DIRECTORY_NAME_TRUST) } else { trust } }
     }
 
-    /// Whether a node can stand for what `attr` describes.
-    pub(crate) fn is_same(&self, node: &Node, attr: &Attr) -> bool {
-        // Where only an unsettled version differs the node stays, and the next open drops its pages.
-        let same_version =
-            node.attr.version == attr.version || (node.attr.state() == attr.state() && !self.skips_opens());
-        node.attr.kind == attr.kind && same_version
+    /// Whether a node can stand for what was found.
+    pub(crate) fn is_same(&self, node: &Node, found: &Found) -> bool {
+        let (ours, theirs) = (&node.attr, &found.attr);
+        let inode = |attr: &Attr| attr.ownership.map(|ownership| ownership.inode);
+        let successor = || self.drain()?.successor(found.source.as_ref()?, ours);
+        if let Some(draft) = &found.draft {
+            return node.draft().is_some_and(|ours| Arc::ptr_eq(ours, draft));
+        }
+        ours.kind == theirs.kind
+            && (ours.version == theirs.version
+                // The next open drops the pages.
+                || (ours.state() == theirs.state() && !self.skips_opens())
+                // The answer is from before this job's own change.
+                || node.was_touched_since(found.asked)
+                || node.changed_draft().is_some()
+                || (node.live().is_some() && inode(ours) == inode(theirs))
+                // Renaming a directory of a flat bucket copies its files.
+                || successor().is_some_and(|copy| copy.version == theirs.version))
     }
 
     /// Has the next use of `path` ask the origin.
@@ -141,12 +247,29 @@ impl Fs {
         }
     }
 
-    fn show(&self, node: NodeId, attr: &Attr, trust: Duration) -> Stat {
-        let least = if self.options.kernel_checks_permissions { PERMISSION_TRUST } else { Duration::ZERO };
-        self.options.owners.stat(node, attr, trust.max(least))
+    /// A node's attributes, with the changes that have not landed.
+    pub(crate) fn current_attr(&self, node: &Node) -> Attr {
+        let Some((drain, draft)) = self.drain().zip(node.draft()) else { return node.attr.clone() };
+        drain.attr(draft).unwrap_or_else(|| match draft.standing() {
+            Standing::Clean { attr, .. } | Standing::Lost(attr) => attr,
+            Standing::Changed(_) => node.attr.clone(),
+        })
+    }
+
+    pub(crate) fn show(&self, node: NodeId, attr: &Attr, trust: Duration) -> Stat {
+        let is_needed = self.options.kernel_checks_permissions && attr.kind == Kind::Directory;
+        self.options.owners.stat(node, attr, trust.max(if is_needed { PERMISSION_TRUST } else { Duration::ZERO }))
     }
 }
 
-fn child(parent: &Path, name: &OsStr) -> Result<PathBuf> {
+/// A bucket keeps no time or mode for a directory, and S3 lists neither for a file, so what is known of them stays.
+fn merge(known: &Attr, found: Attr) -> Attr {
+    match found.ownership.is_none() && found.mode.is_none() && known.mode.is_some() && known.version == found.version {
+        true => known.clone(),
+        false => found,
+    }
+}
+
+pub(crate) fn child(parent: &Path, name: &OsStr) -> Result<PathBuf> {
     if name.len() > NAME_BYTES_MAX { Err(Errno::NAMETOOLONG) } else { Ok(parent.join(name)) }
 }

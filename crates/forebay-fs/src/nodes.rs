@@ -1,15 +1,18 @@
 //! The nodes that the kernel knows, and the paths that lead to them.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
 use forebay_cache::CachedFile;
+use forebay_drain::{Draft, Standing};
 use forebay_origin::{Attr, Kind};
 
+use crate::creation::Rules;
 use crate::{Errno, Result};
 
 /// A file or directory, and its inode number.
@@ -28,7 +31,7 @@ impl NodeId {
 }
 
 /// A path that orders as bytes, so that a tree's paths lie together.
-type Key = Arc<OsStr>;
+pub(crate) type Key = Arc<OsStr>;
 
 pub(crate) struct Node {
     /// The latest name that led here. Empty for the root.
@@ -45,11 +48,74 @@ pub(crate) struct Node {
     pub pages_doubtful: bool,
     /// Whether the origin is known to let us read it.
     pub readable: bool,
+    pub opens: u32,
+    /// What only nodes have that this job changes.
+    pub edit: Option<Box<Edit>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Edit {
+    /// Under a drain, what it is changed through.
+    pub draft: Option<Arc<Draft>>,
+    /// With direct writes, the origin's own file, for as long as the cache cannot stand in for it.
+    pub live: Option<Arc<File>>,
+    /// The handles that can still write.
+    pub writers: u32,
+    /// When this job last changed it, or a name in it. What was asked of the origin before then is out of date.
+    pub touched: Option<Instant>,
+    /// For a directory, what holds for new names in it.
+    pub rules: Option<Rules>,
 }
 
 impl Node {
     pub fn path(&self) -> &Path {
         Path::new(&self.key)
+    }
+
+    pub fn other_paths(&self) -> impl Iterator<Item = &Path> {
+        self.other_keys.iter().map(Path::new)
+    }
+
+    pub fn shared_path(&self) -> Key {
+        self.key.clone()
+    }
+
+    pub fn edit(&mut self) -> &mut Edit {
+        self.edit.get_or_insert_default()
+    }
+
+    pub fn draft(&self) -> Option<&Arc<Draft>> {
+        self.edit.as_ref()?.draft.as_ref()
+    }
+
+    pub fn ensure_draft(&mut self) -> Arc<Draft> {
+        self.edit.get_or_insert_default().draft.get_or_insert_with(|| Draft::of(self.attr.clone())).clone()
+    }
+
+    /// Its draft, if that has changes which the origin lacks.
+    pub fn changed_draft(&self) -> Option<&Arc<Draft>> {
+        self.draft().filter(|draft| matches!(draft.standing(), Standing::Changed(_)))
+    }
+
+    pub fn live(&self) -> Option<&Arc<File>> {
+        self.edit.as_ref()?.live.as_ref()
+    }
+
+    pub fn was_touched_since(&self, instant: Instant) -> bool {
+        self.edit.as_ref().is_some_and(|edit| edit.touched >= Some(instant))
+    }
+
+    pub fn touch(&mut self) {
+        self.edit().touched = Some(Instant::now());
+    }
+
+    /// Makes it stand for another version.
+    pub fn become_version(&mut self, attr: Attr) {
+        if self.attr.version != attr.version {
+            self.file = None;
+            self.draft().inspect(|draft| draft.follow(&attr));
+        }
+        self.attr = attr;
     }
 }
 
@@ -78,17 +144,95 @@ impl Nodes {
     }
 
     pub fn get(&mut self, id: NodeId) -> Result<&mut Node> {
+        self.catch_up(id);
         self.by_id.get_mut(&id).ok_or(Errno::STALE)
     }
 
-    pub fn at(&self, path: &Path) -> Option<(NodeId, &Node)> {
+    pub fn at(&mut self, path: &Path) -> Option<(NodeId, &mut Node)> {
         let id = *self.by_path.get(path.as_os_str())?;
-        Some((id, self.by_id.get(&id)?))
+        self.catch_up(id);
+        Some((id, self.by_id.get_mut(&id).filter(|_| self.by_path.contains_key(path.as_os_str()))?))
+    }
+
+    /// Whether a node's path still leads to it.
+    pub fn is_named(&self, id: NodeId) -> bool {
+        self.by_id.get(&id).is_some_and(|node| self.by_path.get(&node.key) == Some(&id))
+    }
+
+    /// Takes in what the origin made of a node's draft, once that has landed.
+    fn catch_up(&mut self, id: NodeId) {
+        let Some(node) = self.by_id.get_mut(&id) else { return };
+        let (attr, moved, landed) = match node.draft().map(|draft| draft.standing()) {
+            None | Some(Standing::Changed(_)) => return,
+            Some(Standing::Clean { attr, moved, landed }) => (attr, moved, landed),
+            Some(Standing::Lost(attr)) => return node.attr = Attr { version: node.attr.version.clone(), ..attr },
+        };
+        let edit = node.edit();
+        edit.touched = edit.touched.max(landed);
+        if edit.writers == 0 {
+            edit.draft.take_if(|draft| Arc::strong_count(draft) == 1);
+        }
+        if node.attr.state() != attr.state() || node.attr.modified != attr.modified || node.attr.mode != attr.mode {
+            node.become_version(attr);
+        }
+        if let Some(moved) = moved.filter(|moved| node.path() != moved) {
+            let lost = std::mem::replace(&mut node.key, moved.as_os_str().into());
+            if self.by_path.get(&lost) == Some(&id) {
+                self.by_path.remove(&lost);
+            }
+        }
+    }
+
+    /// Notes that a node may have gained a name that the kernel does not know yet.
+    pub fn index_links(&mut self, id: NodeId) {
+        self.by_inode.extend(self.by_id.get(&id).and_then(|node| shared_inode(&node.attr)).map(|inode| (inode, id)));
+    }
+
+    /// Notes that a node has lost the last name that the kernel knows of it.
+    pub fn drop_link(&mut self, id: NodeId) {
+        let ownership = self.by_id.get_mut(&id).and_then(|node| node.attr.ownership.as_mut());
+        if let Some(ownership) = ownership {
+            ownership.links = ownership.links.saturating_sub(1);
+            self.by_inode.remove(&ownership.inode);
+        }
+    }
+
+    fn under(&self, root: &Path) -> impl Iterator<Item = (&Key, &NodeId)> {
+        let inside = Key::from([root.as_os_str(), "".as_ref()].join(OsStr::new("/")));
+        self.by_path.range(inside.clone()..).take_while(move |(key, _)| key.as_bytes().starts_with(inside.as_bytes()))
+    }
+
+    /// Moves a name, and all the names under it.
+    pub fn rename(&mut self, from: &Path, to: &Path) {
+        let moved = self.take_tree(from);
+        self.take_tree(to);
+        self.put_tree(moved, to);
+    }
+
+    pub fn exchange(&mut self, one: &Path, other: &Path) {
+        let (ones, others) = (self.take_tree(one), self.take_tree(other));
+        self.put_tree(ones, other);
+        self.put_tree(others, one);
+    }
+
+    /// The nodes at and under `root`, by their paths from there. They lose those names.
+    fn take_tree(&mut self, root: &Path) -> Vec<(OsString, NodeId)> {
+        let keys: Vec<Key> = self.under(root).map(|(key, _)| key.clone()).chain([root.as_os_str().into()]).collect();
+        let rest = |key: &Key| OsStr::from_bytes(&key.as_bytes()[root.as_os_str().len()..]).to_owned();
+        keys.iter().filter_map(|key| Some((rest(key), self.unname(key.as_ref().as_ref())?))).collect()
+    }
+
+    fn put_tree(&mut self, tree: Vec<(OsString, NodeId)>, root: &Path) {
+        for (rest, id) in tree {
+            self.name(id, [root.as_os_str(), &rest].join(OsStr::new("")).as_ref());
+            self.by_id.entry(id).and_modify(|node| node.file = None);
+        }
     }
 
     /// The node for what is at `path`, with one more reference: the one there was, if it `is_same`, or a new one.
     pub fn refer(&mut self, path: &Path, attr: &Attr, is_same: impl Fn(&Node) -> bool) -> NodeId {
-        let by_inode = shared_inode(attr).and_then(|inode| self.by_inode.get(&inode));
+        self.at(path);
+        let by_inode = attr.ownership.and_then(|ownership| self.by_inode.get(&ownership.inode));
         let mut candidates = self.by_path.get(path.as_os_str()).into_iter().chain(by_inode).copied();
         let Some(id) = candidates.find(|id| self.by_id.get(id).is_some_and(&is_same)) else {
             self.unname(path);
@@ -153,7 +297,8 @@ impl Nodes {
         let key = Key::from(path.as_os_str());
         self.by_path.insert(key.clone(), id);
         self.by_inode.extend(shared_inode(&attr).map(|inode| (inode, id)));
-        let (other_keys, file, listed, pages_doubtful, readable) = Default::default();
-        self.by_id.insert(id, Node { key, other_keys, references: 1, attr, file, listed, pages_doubtful, readable });
+        let (other_keys, file, listed, pages_doubtful, readable, opens, edit) = Default::default();
+        let node = Node { key, other_keys, references: 1, attr, file, listed, pages_doubtful, readable, opens, edit };
+        self.by_id.insert(id, node);
     }
 }

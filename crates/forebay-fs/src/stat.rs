@@ -39,6 +39,8 @@ pub struct Stat {
     pub size: u64,
     /// When its content last changed.
     pub modified: SystemTime,
+    /// When anything about it last changed.
+    pub changed: SystemTime,
     /// Its permission bits.
     pub mode: u16,
     /// Its owner.
@@ -58,10 +60,21 @@ impl Owners {
             Kind::Symlink => 0o777,
             _ => self.file_mode,
         };
-        let (mode, links) = attr.ownership.map_or((mode, 1), |ownership| (ownership.mode, ownership.links));
+        let (mode, links) = (attr.mode.unwrap_or(mode), attr.ownership.map_or(1, |ownership| ownership.links));
         let real = attr.ownership.filter(|_| !self.for_all);
         let (uid, gid) = real.map_or((self.uid, self.gid), |ownership| (ownership.uid, ownership.gid));
-        Stat { node, kind: attr.kind, size: attr.size, modified: attr.modified, mode, uid, gid, links, trust }
+        Stat {
+            node,
+            kind: attr.kind,
+            size: attr.size,
+            modified: attr.modified,
+            changed: attr.changed(),
+            mode,
+            uid,
+            gid,
+            links,
+            trust,
+        }
     }
 }
 
@@ -69,6 +82,17 @@ impl Stat {
     /// An empty file that nobody may use.
     pub fn blank(node: NodeId) -> Self {
         let (size, mode, uid, gid, links, trust) = Default::default();
-        Self { node, kind: Kind::File, size, modified: SystemTime::UNIX_EPOCH, mode, uid, gid, links, trust }
+        Self {
+            node,
+            kind: Kind::File,
+            size,
+            modified: SystemTime::UNIX_EPOCH,
+            changed: SystemTime::UNIX_EPOCH,
+            mode,
+            uid,
+            gid,
+            links,
+            trust,
+        }
     }
 }

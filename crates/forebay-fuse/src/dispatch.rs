@@ -14,7 +14,7 @@ const SIGNAL_CHECK_PERIOD: Duration = Duration::from_millis(250);
 /// Passes the result of `work` to `reply`. If it has to wait, and `caller` is interrupted, it is dropped instead.
 pub(crate) fn run<T: Send + 'static>(
     runtime: &Handle,
-    caller: Option<u32>,
+    caller: u32,
     work: impl Future<Output = Result<T>> + Send + 'static,
     reply: impl FnOnce(Result<T>) + Send + 'static,
 ) {
@@ -26,7 +26,7 @@ pub(crate) fn run<T: Send + 'static>(
             loop {
                 match tokio::time::timeout(SIGNAL_CHECK_PERIOD, &mut work).await {
                     Ok(result) => return reply(result),
-                    Err(_) if caller.is_some_and(is_interrupted) => return reply(Err(Errno::INTR)),
+                    Err(_) if is_interrupted(caller) => return reply(Err(Errno::INTR)),
                     Err(_) => {}
                 }
             }

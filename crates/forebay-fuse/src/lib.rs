@@ -1,6 +1,7 @@
 //! Mounts a [`forebay_fs::Fs`], and translates the kernel's requests for it. No FUSE type leaves this crate.
 
 mod adapter;
+mod descriptors;
 mod dispatch;
 mod mounting;
 mod translate;
@@ -37,6 +38,8 @@ pub fn serve(
             // It fails when the kernel has forgotten the thing already.
             let _ = match stale {
                 Stale::Name(parent, name) => notifier.inval_entry(INodeNo(parent.0), &name),
+                Stale::Attributes(node) => notifier.inval_inode(INodeNo(node.0), -1, 0),
+                Stale::Content(node, _known) => notifier.inval_inode(INodeNo(node.0), 0, 0),
             };
         }
     })?;

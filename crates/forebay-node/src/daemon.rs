@@ -1,6 +1,7 @@
 //! The daemon's life: it starts at its first client's word, answers each on a thread, and ends once unused.
 
-use std::collections::VecDeque;
+mod clients;
+
 use std::ffi::OsString;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -12,17 +13,21 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use forebay_client::{Address, Connection, Plan, Progress, Purpose, Reply, Request, Status};
-use forebay_config::LogSeverity;
+use forebay_config::{Durability, LogSeverity};
+use forebay_drain::Reach;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{Node, Volume, logging};
+use self::clients::Clients;
+use crate::{Node, Volume, human_bytes, logging};
 
 const PROGRESS_PERIOD: Duration = Duration::from_millis(200);
 /// A client that does not read what it is sent is given up on.
 const SEND_PATIENCE: Duration = Duration::from_secs(2);
-const REMEMBERED_WARNINGS: usize = 5;
+/// How long an origin may make no progress before `sync` gives up on it, and before the daemon's end does.
+const SYNC_PATIENCE: Duration = Duration::from_secs(30);
+const FINAL_PATIENCE: Duration = Duration::from_secs(120);
 
 /// Puts a node's volumes where programs can reach them.
 pub trait Mounter: Send + Sync + 'static {
@@ -44,14 +49,6 @@ pub struct Mounted {
 struct Running {
     node: Node,
     mounted: Mounted,
-}
-
-#[derive(Default)]
-struct Clients {
-    /// Those who have joined. They hear warnings, and keep a daemon of `run` alive.
-    joined: Vec<Arc<Connection>>,
-    ending: bool,
-    warnings: VecDeque<String>,
 }
 
 struct Daemon {
@@ -83,25 +80,39 @@ pub fn serve(listener: UnixListener, plan: Option<Plan>, mounter: impl Mounter) 
         runtime.spawn(async move {
             // A scheduler signals every process of a job, and the tasks of `run` may still need their files.
             while signals.recv().await.is_some() {
-                let _ =
-                    daemon.wake.send(daemon.running().is_ok_and(|running| running.node.plan.purpose == Purpose::Mount));
+                daemon.hurry();
+                let _ = daemon.wake.send(daemon.purpose() == Some(Purpose::Mount));
             }
         });
     }
     if let Some(plan) = plan {
         daemon.start(plan, None)?;
     }
-    let acceptor = daemon.clone();
+    let (acceptor, door) = (daemon.clone(), listener.try_clone()?);
     std::thread::Builder::new().name("clients".into()).spawn(move || {
-        for connection in listener.incoming().filter_map(|stream| Connection::new(stream.ok()?).ok()) {
+        let streams = listener
+            .incoming()
+            .take_while(|stream| !stream.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::InvalidInput));
+        for connection in streams.filter_map(|stream| Connection::new(stream.ok()?).ok()) {
             let daemon = acceptor.clone();
             let _ =
                 std::thread::Builder::new().name("client".into()).spawn(move || daemon.attend(Arc::new(connection)));
         }
     })?;
     while !daemon.should_end(woken.recv()?) {}
+
+    let mut outcome = daemon.mounter.unmount(true);
+    if let Ok(running) = daemon.running() {
+        // The last task of `run` has seen to this, and told its user.
+        if daemon.purpose() == Some(Purpose::Mount) {
+            outcome = daemon.drain_all(None, Reach::All).and(outcome);
+        }
+        runtime.block_on(running.node.close_down());
+    }
+    // A thread that is stuck in the origin may keep the process for long, so its address is freed now.
+    let _ = rustix::net::shutdown(door, rustix::net::Shutdown::Both);
     runtime.shutdown_background();
-    daemon.mounter.unmount(true)
+    outcome
 }
 
 impl Daemon {
@@ -109,29 +120,32 @@ impl Daemon {
         self.running.get().context("the daemon is still starting")?.as_ref().map_err(|reason| anyhow!("{reason}"))
     }
 
+    fn purpose(&self) -> Option<Purpose> {
+        Some(self.running().ok()?.node.plan.purpose)
+    }
+
     fn should_end(&self, unmounted: bool) -> bool {
-        let mut clients = self.clients.lock();
-        let stays_mounted = self.running().is_ok_and(|running| running.node.plan.purpose == Purpose::Mount);
-        clients.ending = unmounted || (clients.joined.is_empty() && !stays_mounted);
-        clients.ending
+        self.clients.lock().should_end(unmounted, self.purpose() == Some(Purpose::Mount))
     }
 
     fn start(&self, plan: Plan, client: Option<&Connection>) -> Result<&Running> {
         let start = || {
             let clients = self.clients.clone();
             logging::start(&plan.settings, move |warning| clients.lock().warn(warning))?;
-            let node = self.runtime.block_on(Node::start(plan, &self.address))?;
+            let is_unwanted = async {
+                while client.is_none() || !self.clients.lock().have_all_gone() {
+                    tokio::time::sleep(PROGRESS_PERIOD).await;
+                }
+            };
+            let node = self.runtime.block_on(async {
+                tokio::select! {
+                    node = Node::start(plan, &self.address) => node,
+                    () = is_unwanted => bail!("the daemon's start was interrupted"),
+                }
+            })?;
             let wake = self.wake.clone();
             let mounted = self.mounter.mount(&node, &self.runtime, Arc::new(move || wake.send(true).unwrap_or(())))?;
-            let settings = &node.plan.settings;
-            if let Some(storage) = node.storage.as_ref().filter(|_| settings.cache_size != Some(0)) {
-                tracing::info!("{}", storage.describe());
-                let is_wanted =
-                    !matches!(settings.log_severity, LogSeverity::Warning | LogSeverity::Error | LogSeverity::Off);
-                if let Some(client) = client.filter(|_| storage.chosen && is_wanted) {
-                    client.send(&Reply::Notice(storage.describe()), &[])?;
-                }
-            }
+            announce(&node, client);
             anyhow::Ok(Running { node, mounted })
         };
         self.running.get_or_init(|| start().map_err(|error| format!("{error:#}")));
@@ -155,56 +169,74 @@ impl Daemon {
                 break;
             }
         }
-        let mut clients = self.clients.lock();
-        clients.joined.retain(|other| !Arc::ptr_eq(other, &client));
-        let is_run = self.running().is_ok_and(|running| running.node.plan.purpose == Purpose::Run);
-        if is_run && clients.joined.is_empty() {
-            clients.ending = true;
+        // A task that was killed has said nothing, and what it wrote must drain all the same.
+        let was_last = self.clients.lock().begin_leaving(&client);
+        if was_last == Some(true) && self.purpose() == Some(Purpose::Run) {
+            let _ = self.drain_all(None, Reach::All).inspect_err(|error| tracing::error!("{error:#}"));
         }
-        if clients.ending {
+        self.clients.lock().remove(&client);
+        if self.should_end(false) {
             // Left open, so that this client sees it close only when the process has gone.
             std::mem::forget(client);
+            let _ = self.wake.send(true);
         }
-        let _ = self.wake.send(clients.ending);
     }
 
     /// `None` sends the client to look for another daemon.
     fn answer(&self, client: &Arc<Connection>, request: Request) -> Result<Option<Reply>> {
-        Ok(Some(match request {
+        match request {
+            Request::Join(_) if !self.clients.lock().join(client) => return Ok(None),
             Request::Join(plan) => {
-                let mut clients = self.clients.lock();
-                if clients.ending {
-                    return Ok(None);
-                }
-                clients.joined.push(client.clone());
-                drop(clients);
-                Reply::Joined { places: self.start(*plan, Some(client))?.mounted.places.clone() }
+                return Ok(Some(Reply::Joined { places: self.start(*plan, Some(client))?.mounted.places.clone() }));
             }
+            Request::Status => return Ok(Some(Reply::Status(self.status()?))),
             Request::Leave => {
-                let node = &self.running()?.node;
-                let unused = node.volumes.iter().zip(&node.plan.mounts).filter(|(volume, _)| !volume.fs.was_used());
-                for (_, mount) in unused.filter(|_| self.clients.lock().joined.len() == 1) {
-                    let notice = format!("the command never touched {}, so nothing was cached", mount.at.display());
-                    client.send(&Reply::Notice(notice), &[])?;
+                let (node, is_last) = (&self.running()?.node, self.clients.lock().begin_leaving(client) == Some(true));
+                for (_, mount) in
+                    node.volumes.iter().zip(&node.plan.mounts).filter(|(volume, _)| is_last && !volume.fs.was_used())
+                {
+                    let _ = client.send(
+                        &Reply::Notice(format!(
+                            "the command never touched {}, so nothing was cached",
+                            mount.at.display()
+                        )),
+                        &[],
+                    );
                 }
-                Reply::Done
+                self.drain_all(Some(client), if is_last { Reach::All } else { Reach::Closed })?;
             }
-            Request::Status => Reply::Status(self.status()?),
+            Request::Hurry => {
+                self.hurry();
+                let left = self.running()?.node.status().iter().map(|status| status.pending_bytes).sum();
+                return Ok(Some(if left > 0 {
+                    Reply::Notice(format!("{} is left to drain", human_bytes(left)))
+                } else {
+                    Reply::Progress(Progress::default())
+                }));
+            }
             Request::Warm { mount, path } => {
                 let (volume, progress) = (self.volume(mount)?, Mutex::default());
-                self.report(client, volume.warm(Path::new(&path), &progress), || *progress.lock())?;
-                Reply::Done
+                let tell = || Ok(client.send(&Reply::Progress(*progress.lock()), &[])?);
+                self.with_reports(volume.warm(Path::new(&path), &progress), tell)?;
             }
-            Request::Sync { .. } => Reply::Done,
-            Request::Unmount if self.running()?.node.plan.purpose == Purpose::Run => {
+            Request::Sync { mount, path } => {
+                self.drain(self.volume(mount)?, path.as_ref(), Reach::Open, SYNC_PATIENCE, Some(client))?
+            }
+            Request::Unmount if self.purpose() == Some(Purpose::Run) => {
                 bail!("that is a mount of `forebay run`, which goes when its command ends")
             }
             Request::Unmount => {
+                let volume = self.volume(0)?;
+                self.drain(volume, "".as_ref(), Reach::Open, SYNC_PATIENCE, Some(client))
+                    .context("it is still mounted")?;
+                self.clients.lock().join(client);
                 self.mounter.unmount(false)?;
-                self.clients.lock().ending = true;
-                Reply::Done
+                self.should_end(true);
+                // What was closed in between.
+                self.drain(volume, "".as_ref(), Reach::Open, FINAL_PATIENCE, Some(client))?;
             }
-        }))
+        }
+        Ok(Some(Reply::Done))
     }
 
     fn volume(&self, number: usize) -> Result<&Volume> {
@@ -217,24 +249,57 @@ impl Daemon {
         for ((status, planned), place) in statuses.iter_mut().zip(&node.plan.mounts).zip(&mounted.places) {
             status.mountpoint = place.display().to_string();
             status.places = vec![place.clone(), planned.at.clone()];
-            status.warnings = self.clients.lock().warnings.clone().into();
+            status.warnings = self.clients.lock().warnings();
         }
         Ok(statuses)
     }
 
-    /// Does `work`, telling the client how it goes, and gives it up if the client has gone.
-    fn report(
+    fn hurry(&self) {
+        let volumes = self.running().into_iter().flat_map(|running| &running.node.volumes);
+        volumes.filter_map(|volume| volume.fs.drain()).for_each(|drain| drain.hurry());
+    }
+
+    fn drain_all(&self, client: Option<&Connection>, reach: Reach) -> Result<()> {
+        let volumes = self.running()?.node.volumes.iter();
+        let outcomes: Vec<_> =
+            volumes.map(|volume| self.drain(volume, "".as_ref(), reach, FINAL_PATIENCE, client)).collect();
+        outcomes.into_iter().collect()
+    }
+
+    /// Waits for a drain, whether or not the client does.
+    fn drain(
         &self,
-        client: &Connection,
-        work: impl Future<Output = Result<()>>,
-        progress: impl Fn() -> Progress,
+        volume: &Volume,
+        path: &Path,
+        reach: Reach,
+        patience: Duration,
+        client: Option<&Connection>,
     ) -> Result<()> {
-        let tell = || -> io::Result<()> { client.send(&Reply::Progress(progress()), &[]) };
+        let send = |reply| client.into_iter().for_each(|client| client.send(&reply, &[]).unwrap_or(()));
+        let mut progress = Progress::default();
+        let tell = || {
+            let left = volume.fs.drain().map_or(0, |drain| drain.report().unsent_bytes);
+            progress.total_bytes = progress.total_bytes.max(progress.done_bytes + left);
+            progress.done_bytes = progress.total_bytes - left;
+            send(Reply::Progress(progress));
+            Ok(())
+        };
+        let left_open = self.with_reports(volume.sync(path, reach, patience), tell)?;
+        left_open.into_iter().for_each(|notice| send(Reply::Notice(notice)));
+        Ok(())
+    }
+
+    /// Does `work`, calling `tell` now and then and at the end, and gives it up if that fails.
+    fn with_reports<T>(
+        &self,
+        work: impl Future<Output = Result<T>>,
+        mut tell: impl FnMut() -> Result<()>,
+    ) -> Result<T> {
         self.runtime.block_on(async {
             let mut work = std::pin::pin!(work);
             loop {
                 match tokio::time::timeout(PROGRESS_PERIOD, &mut work).await {
-                    Ok(result) => return result.and(tell().map_err(Into::into)),
+                    Ok(result) => return result.and_then(|value| tell().map(|()| value)),
                     Err(_) => tell()?,
                 }
             }
@@ -242,13 +307,18 @@ impl Daemon {
     }
 }
 
-impl Clients {
-    fn warn(&mut self, warning: String) {
-        // One task says it for the node.
-        self.joined.iter().any(|client| client.send(&Reply::Notice(warning.clone()), &[]).is_ok());
-        if self.warnings.len() == REMEMBERED_WARNINGS {
-            self.warnings.pop_front();
+/// Says what Forebay chose by itself, and what a journal that stands in for the origin can be trusted with.
+fn announce(node: &Node, client: Option<&Connection>) {
+    let (Some(storage), settings) = (&node.storage, &node.plan.settings) else { return };
+    let is_quiet = matches!(settings.log_severity, LogSeverity::Warning | LogSeverity::Error | LogSeverity::Off);
+    let caching = (settings.cache_size != Some(0)).then(|| (storage.describe(), storage.chosen));
+    let keeping =
+        (settings.durability == Durability::Node && !settings.read_only).then(|| (storage.describe_survival(), true));
+    for (line, is_news) in caching.into_iter().chain(keeping) {
+        tracing::info!("{line}");
+        if let Some(client) = client.filter(|_| is_news && !is_quiet) {
+            // A client that has gone is noticed elsewhere.
+            let _ = client.send(&Reply::Notice(line), &[]);
         }
-        self.warnings.push_back(warning);
     }
 }

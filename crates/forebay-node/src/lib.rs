@@ -4,12 +4,15 @@ mod daemon;
 mod logging;
 pub mod machine;
 mod node;
+mod recover;
 mod storage;
 mod volume;
 mod warm;
+mod writing;
 
 pub use daemon::{Mounted, Mounter, serve};
 pub use node::Node;
+pub use recover::recover;
 pub use storage::Storage;
 pub use volume::{Volume, open_origin};
 

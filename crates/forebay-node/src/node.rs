@@ -35,7 +35,7 @@ impl Node {
         for (number, origin) in origins.into_iter().enumerate() {
             let address = Some((ADDRESS_ATTRIBUTE.into(), address.attribute_prefix(number).into()));
             let options = forebay_fs::Options { address, ..fs_options(&plan) };
-            volumes.push(Arc::new(Volume::new(origin, settings, &pool, options).await?));
+            volumes.push(Arc::new(Volume::new(origin, settings, &pool, storage.as_ref(), options).await?));
         }
         Ok(Self { plan, storage, volumes })
     }
@@ -57,6 +57,15 @@ impl Node {
         self.volumes.iter().map(status).collect()
     }
 
+    /// Stops the drains, and lets the tier's other users know what was read.
+    pub async fn close_down(&self) {
+        futures::future::join_all(
+            self.volumes.iter().filter_map(|volume| volume.fs.drain()).map(|drain| drain.close_down()),
+        )
+        .await;
+        self.storage.iter().for_each(|storage| storage.tier.share_uses());
+    }
+
     /// Whether the kernel must check permissions. Without that, other users would act with the daemon's rights.
     pub fn kernel_checks_permissions(plan: &Plan) -> bool {
         let shares = |option: &String| ["allow_other", "allow_root", "default_permissions"].contains(&option.as_str());
@@ -75,10 +84,9 @@ fn fs_options(plan: &Plan) -> forebay_fs::Options {
         for_all,
     };
     forebay_fs::Options {
-        read_only: settings.read_only,
         owners,
         kernel_checks_permissions: Node::kernel_checks_permissions(plan),
         kernel_list_ttl: settings.kernel_list_cache_ttl,
-        address: None,
+        ..Default::default()
     }
 }

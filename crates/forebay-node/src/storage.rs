@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use forebay_cache::Policy;
 use forebay_config::{Settings, Tier as TierKind};
 use forebay_origin::{FileSystem, Medium};
@@ -90,6 +90,30 @@ impl Storage {
         directory.join(format!("forebay-{}", rustix::process::geteuid().as_raw()))
     }
 
+    /// The tiers that exist in `directory`, or with none wherever one may have been put. Nothing in them is evicted.
+    pub(crate) fn existing(directory: Option<&Path>) -> Result<Vec<Self>> {
+        let mut directories = directory.map_or_else(|| candidates(None), |directory| vec![directory.into()]);
+        directories.retain(|directory| Self::tier_root(directory).exists());
+        let open = |directory: PathBuf| {
+            let settings = Settings { cache_size: Some(u64::MAX), ..Settings::default() };
+            Self::open_in(&directory, &settings)
+                .with_context(|| format!("cannot open the cache in {}", directory.display()))
+        };
+        directories.into_iter().map(open).collect()
+    }
+
+    /// What the journal outlives, for the user to know before relying on it.
+    pub(crate) fn describe_survival(&self) -> String {
+        let fate = match self.kind {
+            TierKind::Memory => "is in memory: it survives the daemon's death, but not a reboot",
+            TierKind::Ssd => "survives the daemon's death and, once synced, a reboot",
+        };
+        format!(
+            "writes wait in {} until they drain. That {fate}; the job's end only if this site keeps it",
+            Self::tier_root(&self.directory).display()
+        )
+    }
+
     /// One line for the user.
     pub fn describe(&self) -> String {
         let medium = if self.kind == TierKind::Memory { "memory" } else { "disk" };
@@ -110,7 +134,7 @@ impl Storage {
         };
         // With the cache off, writes still pass through the tier.
         let capacity_bytes = settings.cache_size.filter(|size| *size > 0).unwrap_or(fitting);
-        if available < 1 << 20 {
+        if available < 1 << 20 && usage.pinned_bytes == 0 {
             return Err(rustix::io::Errno::NOSPC.into());
         }
         tier.resize(capacity_bytes)?;

@@ -4,15 +4,18 @@ use std::ffi::OsStr;
 use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result};
 use forebay_cache::{Cache, CacheOptions, Catalog, CatalogOptions, Pool};
-use forebay_client::Status;
+use forebay_client::{Burst, Status};
 use forebay_config::Settings;
-use forebay_fs::{Fs, Stale};
+use forebay_fs::{CacheMirror, Fs, Stale};
 use forebay_origin::{Location, Origin, OriginOptions};
 use parking_lot::Mutex;
 use tokio::sync::mpsc::UnboundedReceiver;
+
+use crate::{Storage, writing};
 
 /// One origin as a file system.
 pub struct Volume {
@@ -65,6 +68,7 @@ impl Volume {
         (location, origin): (Location, Arc<dyn Origin>),
         settings: &Settings,
         pool: &Arc<Pool>,
+        storage: Option<&Storage>,
         options: forebay_fs::Options,
     ) -> Result<Self> {
         let cache = Cache::new(pool.clone(), origin.clone(), cache_options(&location, settings)?);
@@ -74,6 +78,9 @@ impl Volume {
             bytes_max: settings.stat_cache_max_size,
         };
         let catalog = Catalog::new(origin.clone(), pool.tier().cloned(), catalog_options);
+        let mirror = CacheMirror { origin: origin.clone(), cache: cache.clone(), catalog: catalog.clone() };
+        let writing = writing::start(&location, &origin, mirror, settings, storage).await?;
+        let options = forebay_fs::Options { writing, ..options };
         let (fs, corrections) = Fs::new(origin.clone(), cache.clone(), catalog.clone(), options).await?;
         Ok(Self { location, fs, corrections: Mutex::new(Some(corrections)), origin, cache, catalog })
     }
@@ -82,7 +89,17 @@ impl Volume {
     pub(crate) fn status(&self) -> Status {
         let (served, traffic) = (self.cache.served(), self.origin.traffic());
         let read_bytes = served.hit_bytes + served.miss_bytes;
+        let report = self.fs.drain().map(|drain| drain.report()).unwrap_or_default();
+        let burst = |burst: forebay_drain::Burst| Burst {
+            started: burst.started.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
+            bytes: burst.bytes,
+            blocked_secs: burst.blocked.as_secs_f64(),
+            landed_secs: burst.landed.map(|landed| landed.as_secs_f64()),
+        };
         Status {
+            pending_bytes: report.pending_bytes,
+            pending_changes: report.pending_changes,
+            bursts: report.bursts.into_iter().map(burst).collect(),
             origin: self.location.to_string(),
             hit_bytes: served.hit_bytes,
             miss_bytes: served.miss_bytes,
@@ -91,7 +108,12 @@ impl Volume {
             origin_retries: traffic.retries,
             origin_read_bytes: traffic.bytes_in,
             origin_written_bytes: traffic.bytes_out,
-            errors: traffic.retrying.map(|reason| format!("retrying: {reason}")).into_iter().collect(),
+            errors: traffic
+                .retrying
+                .map(|reason| format!("retrying: {reason}"))
+                .into_iter()
+                .chain(report.errors)
+                .collect(),
             ..Status::default()
         }
     }

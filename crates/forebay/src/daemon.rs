@@ -25,6 +25,9 @@ use crate::terminal::{Meter, say};
 const JOIN_TRIES: u32 = 50;
 const JOIN_PAUSE: Duration = Duration::from_millis(20);
 
+/// A daemon with a thread stuck in the origin cannot end, though it has nothing left to do.
+const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+
 /// What Forebay starts itself as.
 #[derive(clap::Subcommand)]
 pub enum Internal {
@@ -136,6 +139,7 @@ impl Membership {
 pub fn finish(connection: &Connection, request: &Request) -> io::Result<()> {
     let mut meter = Meter::new("draining");
     let result = connection.ask(request, say, |progress| meter.show(progress));
+    let _ = connection.socket().set_read_timeout(Some(EXIT_PATIENCE));
     let _ = connection.socket().read_to_end(&mut Vec::new());
     result.map(drop)
 }

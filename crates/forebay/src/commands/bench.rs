@@ -66,6 +66,8 @@ impl Bench {
         let plan = Plan { purpose: Purpose::Run, mounts: vec![mount], settings };
         let mut membership = daemon::join(&Address::of(ObjectId::unique()), &plan)?;
         membership.enter()?;
+        // Using the mount at once spares a failure the remark that it was never touched.
+        let _ = std::fs::read_dir(&membership.places[0]);
         let report = tokio::runtime::Runtime::new()?.block_on(measure(&plan, &membership.places[0]));
         // The mount stays in this process's namespace, where it would keep its directory from being removed.
         let _ = forebay_fuse::unmount(&at, true);
@@ -127,7 +129,9 @@ fn verdict(check: f64, small: Option<(Times, usize)>, large: Option<(Times, u64)
     let mut transfer = large.map_or(0.0, |(times, bytes)| bytes as f64 / bandwidth(&times));
     if let Some((times, count)) = small {
         let scale = count as f64 / times.pieces as f64;
-        let moving = times.bytes as f64 / best;
+        // Reading one file takes at least a round trip, in which the link may have stood idle.
+        let round_trips = 2.0 * check * times.pieces as f64 / READERS as f64;
+        let moving = (times.bytes as f64 / best).min((times.direct - round_trips).max(0.0));
         let waiting = (times.direct - moving).max(0.0);
         let checking = (check * times.pieces as f64 / READERS as f64).min(waiting);
         // A check that costs no more than a read's own round trip is the same latency, met twice.

@@ -6,8 +6,10 @@ pub mod config;
 pub mod doctor;
 pub mod mount;
 pub mod pack;
+pub mod recover;
 pub mod run;
 pub mod status;
+pub mod sync;
 pub mod unmount;
 pub mod warm;
 

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, bail};
-use forebay_client::{Address, MountPlan, Plan, Purpose, Reply};
+use forebay_client::{Address, MountPlan, Plan, Purpose, Reply, Request};
 use forebay_config::{Options, Settings};
 use forebay_origin::Location;
 use forebay_tier::ObjectId;
@@ -186,6 +186,7 @@ fn supervise(command: &mut Command, membership: &Membership) -> Result<u8> {
         if waits.get(1).is_some_and(|wait| !wait.revents().is_empty()) {
             match daemon.map(|connection| connection.receive()) {
                 Some(Ok((Reply::Notice(text), _))) => say(&text),
+                Some(Ok(_)) => {}
                 _ => daemon = None,
             }
         }
@@ -194,6 +195,10 @@ fn supervise(command: &mut Command, membership: &Membership) -> Result<u8> {
         for origin in signals.pending().filter(|it| it.signal != SIGCHLD && !is_from_terminal(it.signal, it.cause)) {
             if let Some(signal) = Signal::from_named_raw(origin.signal) {
                 let _ = rustix::process::kill_process(Pid::from_child(&child), signal);
+            }
+            if origin.signal == SIGTERM {
+                // A daemon that has gone is noticed above.
+                let _ = membership.connection().send(&Request::Hurry, &[]);
             }
         }
     }

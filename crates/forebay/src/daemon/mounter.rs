@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use forebay_client::{MountPlan, Purpose};
+use forebay_fs::Writing;
 use forebay_fuse::MountOptions;
 use forebay_node::{Mounted, Mounter, Node, Volume};
 use parking_lot::Mutex;
@@ -128,6 +129,6 @@ fn options(node: &Node, volume: &Volume) -> MountOptions {
         }
     }
     mount.options.extend(Node::kernel_checks_permissions(&node.plan).then(|| "default_permissions".into()));
-    mount.options.push("ro".into());
+    mount.options.extend(matches!(volume.fs.options().writing, Writing::Refused).then(|| "ro".into()));
     mount
 }

@@ -1,0 +1,13 @@
+//! The file system against a reference, with no mount: random work, and crashes at every step of it.
+//!
+//! `MODEL_SEEDS=500` runs more seeds than the usual few.
+
+mod crashes;
+mod crashing_tier;
+mod ordering;
+mod program;
+mod random_work;
+
+fn seeds(usual: u64) -> std::ops::Range<u64> {
+    0..std::env::var("MODEL_SEEDS").map_or(usual, |count| count.parse().unwrap())
+}
