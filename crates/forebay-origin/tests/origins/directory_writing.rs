@@ -61,10 +61,11 @@ async fn a_new_file_inherits_from_its_own_directory() {
     let early = store.origin.finish_upload(&upload, &parts, ABSENT).await.unwrap_err();
     assert!(early != Error::NotFound && early.errno() == Errno::NOENT, "{early}");
     store.origin.make_directory(path("team/later"), &Meta { mode: Some(0o750), ..Meta::default() }).await.unwrap();
-    let ours = store.origin.finish_upload(&upload, &parts, ABSENT).await.unwrap().ownership.unwrap();
+    let ours = store.origin.finish_upload(&upload, &parts, ABSENT).await.unwrap();
     store.plant("team/later/plain", "content").await;
-    let plain = store.stat("team/later/plain").await.unwrap().ownership.unwrap();
-    assert_eq!((ours.gid, ours.mode, plain.gid), (other_group(), plain.mode, other_group()));
+    let plain = store.stat("team/later/plain").await.unwrap();
+    assert_eq!([&ours, &plain].map(|attr| attr.ownership.unwrap().gid), [other_group(); 2]);
+    assert_eq!(ours.mode, plain.mode);
     assert_eq!(
         xattr(&team.join("later/file"), ACCESS_ACL).unwrap(),
         xattr(&team.join("later/plain"), ACCESS_ACL).unwrap()
