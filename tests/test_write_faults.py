@@ -83,7 +83,7 @@ def test_a_full_directory_keeps_the_old_checkpoint_and_takes_the_new_one_later(f
 
 def test_deleting_the_file_that_cannot_land_frees_the_rest(forebay, small_disk):
     origin = Directory(small_disk("2M") / "origin")
-    script = "head -c 6M /dev/zero >large; echo one >small; if forebay sync .; then exit 9; fi; rm large"
+    script = "head -c 6M /dev/urandom >large; echo one >small; if forebay sync .; then exit 9; fi; rm large"
     forebay.run(origin, script, NODE)
     assert origin.files() == {"small": b"one\n"}
 
