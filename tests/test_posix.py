@@ -22,7 +22,35 @@ MOOSEFS = {
     "utimensat::utime_now: *": "MooseFS keeps whole seconds",
     "utimensat::y2038: *": "MooseFS keeps times in 32 bits",
 }
-EXCEPTIONS = {"local": {}, "directory": MOOSEFS, "s3": {}}
+NO_SPECIAL_FILES = "a bucket holds no devices, FIFOs or sockets"
+NO_HARD_LINKS = "a bucket has no hard links"
+ONE_OWNER = "a bucket's files have one owner, and the case needs `chown`"
+ONE_TIME = "an object keeps only its modification time"
+BARE_DIRECTORIES = "a bucket's directories have no times or link counts"
+BUCKET = {
+    **{f"*::{kind}: *EPERM": NO_SPECIAL_FILES for kind in ("block", "char", "fifo", "socket")},
+    **{f"{call}::*: *EPERM": NO_SPECIAL_FILES for call in ("mkfifo", "mknod")},
+    "mk[fn]*: assertion failed: *": NO_SPECIAL_FILES,
+    "open::fifo_nonblock_wronly: *EPERM": NO_SPECIAL_FILES,
+    "open::socket_error: *EPERM": NO_SPECIAL_FILES,
+    "link::*: *EPERM": NO_HARD_LINKS,
+    "link::changed_ctime_success::regular: *": NO_HARD_LINKS,
+    "rename::preserve_metadata::regular: *EPERM": NO_HARD_LINKS,
+    "rename::to_multiply_linked::regular: *EPERM": NO_HARD_LINKS,
+    "unlink::update_ctime_success::regular: *EPERM": NO_HARD_LINKS,
+    "unlink::unchanged_ctime_failed::regular: *EPERM": NO_HARD_LINKS,
+    "*::uid_gid_eq_euid_egid: *EPERM": ONE_OWNER,
+    "chmod::clear_isgid_bit: *EPERM": ONE_OWNER,
+    "*::enametoolong_path: *code: 36*": "a key has at most 1,024 bytes, so the case cannot build its path",
+    "chmod::update_ctime::*: Timestamps*": ONE_TIME,
+    "utimensat::*: assertion `left == right` failed": f"{ONE_TIME}, and the case also sets the access time",
+    "*::changed_time_fields_success: Timestamps*": BARE_DIRECTORIES,
+    "rmdir::changed_time_parent_success: Timestamps*": BARE_DIRECTORIES,
+    "symlink::changed_parent_time_success: Timestamps*": BARE_DIRECTORIES,
+    "unlink::update_mtime_ctime_success_folder::*: Timestamps*": BARE_DIRECTORIES,
+    "rename::updates_link_parent: *": BARE_DIRECTORIES,
+}
+EXCEPTIONS = {"local": {}, "directory": MOOSEFS, "s3": BUCKET}
 
 
 def failures(forebay, mount):
