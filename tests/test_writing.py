@@ -49,6 +49,27 @@ def test_everyday_changes_end_as_on_a_local_disk(forebay, any_origin, durability
     assert any_origin.files() == local.files()
 
 
+def test_a_programs_first_act_may_be_to_create_a_file(forebay, origin, durability):
+    """A shell would look at its directory first, which teaches the kernel the owner of the mount's root."""
+    forebay.run(origin, ["tee", "a"], durability)
+    assert origin.files() == {"a": b""}
+
+
+def test_a_module_that_the_job_wrote_can_be_imported(forebay, origin, durability):
+    """Python lists a directory again only when its time has moved."""
+    origin.put("lib/first.py", b"")
+    program = """
+        import sys, time
+        sys.path.insert(0, "lib")
+        import first
+        time.sleep(1.1)
+        with open("lib/second.py", "w") as file:
+            file.write("print('imported')")
+        import second
+    """
+    assert forebay.run(origin, python(program), durability, env={"PYTHONDONTWRITEBYTECODE": "1"}).stdout == "imported\n"
+
+
 def test_a_large_file_whose_header_and_middle_are_rewritten(forebay, any_origin, durability):
     content, mount = bytearray(noise(40 * MIB + 5)), forebay.mount(any_origin, durability)
     with (mount / "a").open("w+b", buffering=0) as file:
