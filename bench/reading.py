@@ -104,9 +104,8 @@ def default_epochs(lab: Lab, layout: str, data: Path) -> Row:
 def half_cache(lab: Lab, layout: str, data: Path) -> Row:
     size, figures = total_bytes(data), {"ideal": 0.5}
     for name in [FOREBAY, *(peer for peer in lab.peers if peer != "s3fs")]:  # s3fs has no budget
-        # Forebay's buffers also keep what they have read, which at this scale would flatter it.
-        budget = size // 2 - (BUFFER_BYTES if name == FOREBAY else 0)
-        with opened(lab, [name], data, [*TRAINING, f"--buffer-size={BUFFER_BYTES}"], budget) as (client,):
+        # Forebay's buffers also keep what they have read, so they are as small as they can be.
+        with opened(lab, [name], data, [*TRAINING, f"--buffer-size={BUFFER_BYTES}"], size // 2) as (client,):
             fetched = []
             for number in range(3):
                 before = lab.bed.head_bytes_sent()

@@ -23,6 +23,9 @@ const SMALL_BYTES_MAX: u64 = 4 << 20;
 const CREDIT_PER_UNIT: usize = 16;
 const UNIT_BYTES: u64 = 256 << 10;
 const CREDIT_MAX: usize = 1 << 14;
+/// Names listed ahead for each directory that the job lists, and how far down.
+const NAMES_PER_LISTING: usize = 4000;
+const WALK_DEPTH_MAX: usize = 4;
 const FETCHES_MAX: usize = 48;
 /// Reads that show a sweep of a directory, of its parent, and so on up.
 const READS_BY_HEIGHT: [u32; 4] = [4, 12, 32, 96];
@@ -38,6 +41,7 @@ pub struct Sweeper {
     catalog: Arc<Catalog>,
     seen: Mutex<Seen>,
     credit: Semaphore,
+    listing_credit: Semaphore,
     fetches: Arc<Semaphore>,
     sweeps: Arc<Semaphore>,
 }
@@ -47,6 +51,8 @@ struct Seen {
     /// By directory, and by how far below it the files were.
     activity: HashMap<(PathBuf, usize), Activity>,
     extensions: HashSet<OsString>,
+    /// By the parent of the directories that were listed.
+    listed: HashMap<PathBuf, Activity>,
 }
 
 #[derive(Default)]
@@ -54,6 +60,16 @@ struct Activity {
     reads: u32,
     children: Vec<OsString>,
     swept: bool,
+}
+
+impl Activity {
+    /// Notes a child, and says whether there have been enough different ones.
+    fn spreads_to(&mut self, child: &OsStr) -> bool {
+        if self.children.len() < SPREAD_MIN && !self.children.iter().any(|known| known == child) {
+            self.children.push(child.into());
+        }
+        self.children.len() == SPREAD_MIN
+    }
 }
 
 fn units(attr: &Attr) -> u32 {
@@ -69,7 +85,15 @@ impl Sweeper {
     /// A sweeper that finds files in `catalog` and puts them in `cache`.
     pub fn new(cache: Arc<Cache>, catalog: Arc<Catalog>) -> Arc<Self> {
         let (fetches, sweeps) = (Semaphore::new(FETCHES_MAX).into(), Semaphore::new(SWEEPS_MAX).into());
-        Arc::new(Self { cache, catalog, seen: Mutex::default(), credit: Semaphore::new(0), fetches, sweeps })
+        Arc::new(Self {
+            cache,
+            catalog,
+            seen: Mutex::default(),
+            credit: Semaphore::new(0),
+            listing_credit: Semaphore::new(0),
+            fetches,
+            sweeps,
+        })
     }
 
     /// Notes that the job is about to read a file for the first time.
@@ -98,11 +122,8 @@ impl Sweeper {
                 return;
             }
             activity.reads += 1;
-            if activity.children.len() < SPREAD_MIN && !activity.children.iter().any(|known| known == child) {
-                activity.children.push(child.into());
-            }
-            if activity.reads >= reads_min
-                && activity.children.len() == SPREAD_MIN
+            if activity.spreads_to(child)
+                && activity.reads >= reads_min
                 && let Ok(turn) = self.sweeps.clone().try_acquire_owned()
             {
                 activity.swept = true;
@@ -110,6 +131,36 @@ impl Sweeper {
                 tokio::spawn(async move { (sweep.await, turn) });
                 return;
             }
+        }
+    }
+
+    /// Notes that the job is listing a directory. After a few side by side, it is taken to be walking their parent.
+    ///
+    /// A listing made ahead is of no use unless it may be remembered.
+    pub fn note_listing(self: &Arc<Self>, directory: &Path) {
+        let Some(parent) = directory.parent().filter(|_| !self.catalog.options().ttl.is_zero()) else { return };
+        if self.listing_credit.available_permits() < CREDIT_MAX {
+            self.listing_credit.add_permits(NAMES_PER_LISTING);
+        }
+        let mut seen = self.seen.lock();
+        if seen.listed.len() > DIRECTORIES_MAX {
+            seen.listed.clear();
+        }
+        if parent.ancestors().any(|above| seen.listed.get(above).is_some_and(|activity| activity.swept)) {
+            return;
+        }
+        let activity = seen.listed.entry(parent.into()).or_default();
+        if activity.spreads_to(directory.file_name().unwrap_or_default())
+            && let Ok(turn) = self.sweeps.clone().try_acquire_owned()
+        {
+            activity.swept = true;
+            let (sweeper, mut files) = (self.clone(), self.catalog.walk(parent.into(), WALK_DEPTH_MAX));
+            tokio::spawn(async move {
+                while files.next().await.is_some()
+                    && sweeper.listing_credit.acquire().await.map(|name| name.forget()).is_ok()
+                {}
+                drop(turn);
+            });
         }
     }
 

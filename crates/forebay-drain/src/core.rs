@@ -67,6 +67,8 @@ pub(crate) struct Buffer {
 /// How an op in the queue is getting on.
 pub(crate) struct Run {
     pub queued: Instant,
+    /// The model's instant when its record was appended.
+    pub recorded: Seq,
     /// Its caller waits for it, so it is in no cut.
     pub alone: bool,
     /// It only keeps a log fresh, so it neither waits for open files nor forces them.
@@ -120,6 +122,8 @@ pub(crate) struct Core {
     pub copies: Copies,
     /// The paths that have landed since the last sync.
     pub landed_unsynced: HashSet<OsString>,
+    /// The model's instant when the last whole sync began.
+    pub synced_at: Option<Seq>,
     /// Once a sync has failed, no later one proves anything.
     pub sync_failure: Option<Error>,
     /// Since when a writer has waited for room with nothing being done about it, and when one last asked.
@@ -168,6 +172,7 @@ impl Core {
             conflicts: Vec::new(),
             copies: Copies::default(),
             landed_unsynced: HashSet::new(),
+            synced_at: None,
             sync_failure: None,
             pressure: None,
             hurry: 0,
@@ -184,7 +189,14 @@ impl Core {
             let journal =
                 Journal::begin(vault, core.header.clone(), &core.model, core.tier.usage().capacity_bytes, true);
             core.journal = Some(journal.map_err(|error| core.stop(error))?);
-            let inherited = || Run { queued: now, alone: false, routine: false, committed: true, failure: None };
+            let inherited = || Run {
+                queued: now,
+                recorded: core.model.seq,
+                alone: false,
+                routine: false,
+                committed: true,
+                failure: None,
+            };
             core.runs = core.model.queue.keys().map(|op| (*op, inherited())).collect();
             core.is_untidy = true;
         }
@@ -252,7 +264,10 @@ impl Core {
 
     pub fn start_run(&mut self, op: Seq, routine: bool) {
         let alone = self.durability == Durability::Store;
-        self.runs.insert(op, Run { queued: Instant::now(), alone, routine, committed: false, failure: None });
+        self.runs.insert(
+            op,
+            Run { queued: Instant::now(), recorded: self.model.seq, alone, routine, committed: false, failure: None },
+        );
     }
 
     pub fn place(&mut self, writer: Option<FileId>, bytes: usize) -> Attempt<Place> {

@@ -158,6 +158,6 @@ impl Journal {
     }
 
     fn used_bytes(&self) -> u64 {
-        self.segments.bytes + self.log.footprint_bytes()
+        self.segments.footprint_bytes() + self.log.footprint_bytes()
     }
 }

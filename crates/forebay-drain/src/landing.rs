@@ -68,6 +68,36 @@ impl Core {
         (by_depth.into_values().collect(), steps)
     }
 
+    /// Groups a cut's steps by how many of its ops must have had their payloads sent first.
+    ///
+    /// A new name needs only its own, and those of the files that were begun before it. Once anything is to be
+    /// replaced, moved or removed, all of them are needed, so that the old state stands until the new one can.
+    fn stages(&self, cut: &[Seq], steps: Vec<Vec<Seq>>) -> Vec<(Vec<Vec<Seq>>, usize)> {
+        let mut earliest_after = vec![Seq::MAX; cut.len() + 1];
+        for (index, op) in cut.iter().enumerate().rev() {
+            let first = self.model.published_by(*op).and_then(|(_, layer)| layer.first);
+            earliest_after[index] = earliest_after[index + 1].min(first.unwrap_or(Seq::MAX));
+        }
+        let only_adds = |op: &Seq| {
+            self.model.published_by(*op).is_some_and(|(file, layer)| {
+                (file.base.is_none() && file.ops.first() == Some(op)) || layer.is_log(false)
+            })
+        };
+        let (mut stages, mut needed) = (Vec::<(Vec<_>, _)>::new(), 0);
+        for (last, step) in steps.into_iter().filter_map(|step| Some((*step.last()?, step))) {
+            needed =
+                needed.max(if step.iter().all(only_adds) { cut.partition_point(|op| *op <= last) } else { cut.len() });
+            while earliest_after[needed] < cut[needed - 1] {
+                needed += 1;
+            }
+            match stages.last_mut().filter(|(_, earlier)| *earlier == needed) {
+                Some((steps, _)) => steps.push(step),
+                None => stages.push((vec![step], needed)),
+            }
+        }
+        stages
+    }
+
     fn base(&self, file: Option<FileId>) -> Option<Base> {
         self.model.files.get(&file?)?.base.clone()
     }
@@ -75,17 +105,29 @@ impl Core {
 
 impl Drain {
     pub(crate) async fn land_cut(self: Arc<Self>, cut: Vec<Seq>) {
-        let (directories, steps) = self.core.lock().steps(&cut);
+        let (directories, stages, has_failed) = {
+            let core = self.core.lock();
+            let (directories, steps) = core.steps(&cut);
+            (directories, core.stages(&cut, steps), !core.failing.is_empty())
+        };
         let land = async {
+            if has_failed {
+                // What the job has deleted since may be what filled the origin.
+                self.abort_unwanted().await;
+            }
             if !directories.is_empty() {
-                self.secure().await;
+                self.secure_up_to(cut[cut.len() - 1]).await;
                 self.land_steps(directories).await?;
             }
-            let payloads = stream::iter(cut).map(|op| self.clone().send_ahead(op));
-            payloads.buffer_unordered(FILES_AT_ONCE).try_collect::<()>().await?;
-            // The origin must never be ahead of what a reboot would leave of the journal.
-            self.secure().await;
-            self.land_steps(steps).await
+            let mut sent = 0;
+            for (steps, needed) in stages {
+                let payloads = stream::iter(cut[sent..needed].to_vec()).map(|op| self.clone().send_ahead(op));
+                payloads.buffer_unordered(FILES_AT_ONCE).try_collect::<()>().await?;
+                self.secure_up_to(cut[needed - 1]).await;
+                self.land_steps(steps).await?;
+                sent = needed;
+            }
+            Ok::<_, Error>(())
         };
         // A failure has been noted with its op, and the next cut starts from there.
         let _ = land.await;
@@ -114,6 +156,17 @@ impl Drain {
             self.core.lock().pace.note_landed(count, began.elapsed());
         }
         Ok(())
+    }
+
+    /// The origin must never be ahead of what a reboot would leave of the journal.
+    async fn secure_up_to(self: &Arc<Self>, op: Seq) {
+        let is_secure = {
+            let core = self.core.lock();
+            core.runs.get(&op).is_some_and(|run| core.synced_at.is_some_and(|synced| run.recorded < synced))
+        };
+        if !is_secure {
+            self.secure().await;
+        }
     }
 
     /// Syncs the journal. Where that fails, the origin is the only safe place left, so the drain goes on.

@@ -107,6 +107,8 @@ impl Abandoned {
 
     fn open(vault: Arc<dyn Vault>) -> io::Result<Option<Self>> {
         if let Some((header, mut model)) = Journal::replay(&*vault)? {
+            // Instants that a power cut took from the journal may live on in stamps at the origin.
+            model.seq += 1 << 32;
             let unfinished = close_files(&mut model);
             if !model.is_empty() || !unfinished.is_empty() {
                 return Ok(Some(Self {

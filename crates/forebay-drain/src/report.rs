@@ -19,6 +19,7 @@ const NOTABLE_BURST_BYTES: u64 = 64 << 10;
 const ERRORS_MAX: usize = 20;
 /// The speed assumed until one has been measured.
 const CAUTIOUS_BYTES_PER_SECOND: f64 = 1e6;
+const WINDOW_BYTES_MIN: u64 = 8 << 20;
 /// The share of the time left that the drain is planned to take.
 const DEADLINE_SHARE: f64 = 0.7;
 
@@ -115,10 +116,17 @@ impl Pace {
         self.seconds_per_change += (took.as_secs_f64() / changes.max(1) as f64 - self.seconds_per_change) / 4.0;
     }
 
+    /// How much to have on its way: enough to fill the link, and no more.
+    pub fn window_bytes(&self) -> u64 {
+        (self.bytes_per_second() as u64).max(WINDOW_BYTES_MIN)
+    }
+
+    fn bytes_per_second(&self) -> f64 {
+        if self.sending_seconds > 0.0 { self.sent_bytes / self.sending_seconds } else { CAUTIOUS_BYTES_PER_SECOND }
+    }
+
     fn seconds_needed(&self, changes: usize) -> f64 {
-        let rate =
-            if self.sending_seconds > 0.0 { self.sent_bytes / self.sending_seconds } else { CAUTIOUS_BYTES_PER_SECOND };
-        self.unsent_bytes as f64 / rate + changes as f64 * self.seconds_per_change
+        self.unsent_bytes as f64 / self.bytes_per_second() + changes as f64 * self.seconds_per_change
     }
 }
 
@@ -129,7 +137,7 @@ impl Core {
         let left = deadline.duration_since(SystemTime::now()).unwrap_or_default().as_secs_f64();
         // Each open file must be able to fill a part, or nothing would move.
         let least_bytes = (self.activity.len() as u64 + 1) * self.model.parts.first_bytes;
-        let is_little = self.pace.unsent_bytes < least_bytes && self.model.queue.len() < 16;
+        let is_little = self.pace.unsent_bytes < least_bytes && self.model.queue.is_empty();
         if is_little || self.pace.seconds_needed(self.model.queue.len()) < left * DEADLINE_SHARE {
             Ok(())
         } else {

@@ -322,9 +322,20 @@ impl Drain {
         let room = SENDERS_MAX.saturating_sub(core.senders.len());
         let is_rested =
             |id: &FileId| core.send_failures.get(id).is_none_or(|failure| failure.is_due(failure.at, core.kicked));
-        let can_send =
-            |id: &&FileId| self.sendable(core, **id).is_some() && !core.senders.contains(id) && is_rested(id);
-        for file in core.model.files.keys().filter(can_send).take(room).copied().collect::<Vec<_>>() {
+        // The oldest files get the link, so that they land one by one rather than all at the end.
+        let (mut window, mut starting) = (core.pace.window_bytes() as i64, Vec::new());
+        for (id, file) in &core.model.files {
+            let starts = !core.senders.contains(id) && is_rested(id) && self.sendable(core, *id).is_some();
+            if let Some(layer) = file.layers.front().filter(|_| starts || core.senders.contains(id)) {
+                let whole_bytes = (layer.ready.len() + layer.sending.len()) as u64 * core.model.parts.first_bytes;
+                window -= if layer.frozen { layer.unsent_bytes() } else { whole_bytes } as i64;
+            }
+            starting.extend(starts.then_some(*id));
+            if window <= 0 || starting.len() >= room {
+                break;
+            }
+        }
+        for file in starting.into_iter().take(room) {
             core.senders.insert(file);
             self.spawn(self.clone().send_behind(file));
         }

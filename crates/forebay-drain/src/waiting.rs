@@ -207,7 +207,11 @@ impl Drain {
     pub async fn close_down(self: &Arc<Self>) {
         let drafts: Vec<_> = self.core.lock().drafts.values().cloned().collect();
         drafts.iter().for_each(|draft| self.release(draft));
-        let _ = tokio::time::timeout(ROOM_PATIENCE, self.abort_unwanted()).await;
+        // A sender may be about to come back with an upload that nothing needs.
+        let is_idle = || if self.core.lock().senders.is_empty() { Ok(()) } else { Err(Stop::Busy) };
+        let _ =
+            tokio::time::timeout(ROOM_PATIENCE, async { (self.persist(is_idle).await, self.abort_unwanted().await) })
+                .await;
         self.stop().await;
         self.tidy(true).await;
     }
@@ -299,6 +303,7 @@ impl Drain {
     fn sync_in_turn(&self, _turn: &parking_lot::MutexGuard<'_, ()>) -> Result<()> {
         let mut core = self.core.lock();
         core.landed_unsynced.clear();
+        let began = core.model.tick();
         if let Some(plan) = core.journal.as_mut().and_then(Journal::plan_sync) {
             let sync = |core: &mut parking_lot::MutexGuard<'_, Core>| {
                 parking_lot::MutexGuard::unlocked(core, || plan.sync_payload()).map_err(|error| core.stop(error))?;
@@ -309,6 +314,7 @@ impl Drain {
                 core.sync_failure.get_or_insert(stop.into());
             }
         }
+        core.synced_at = Some(began);
         core.sync_failure.clone().map_or(Ok(()), Err)
     }
 

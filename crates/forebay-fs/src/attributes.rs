@@ -123,6 +123,7 @@ impl Fs {
             }
             let mut nodes = self.nodes.lock();
             let node = nodes.get(id)?;
+            node.edit().names_changed.take_if(|_| modified.is_some());
             (node.edit().rules, node.attr) = (None, attr);
             return Ok(());
         }

@@ -113,6 +113,7 @@ impl Fs {
             nodes.is_named(parent).then_some(()).ok_or(Errno::NOENT)?;
             let node = nodes.get(parent)?;
             node.touch();
+            node.edit().names_changed = self.drain().map(|_| SystemTime::now());
             (child(node.path(), name)?, node.edit().rules.filter(|rules| rules.checked.elapsed() < RULES_TRUST))
         };
         if self.origin.in_place().is_none() {
@@ -140,12 +141,16 @@ impl Fs {
     /// What the origin will make of something new.
     fn new_attr(&self, parent: NodeId, new: &New) -> Result<Attr> {
         let parent = self.nodes.lock().get(parent)?.attr.clone();
+        let now = SystemTime::now();
         let passes_group = parent.mode.is_some_and(|mode| mode & SET_GROUP_ID != 0);
         let ownership = parent.ownership.map(|parent| Ownership {
             uid: rustix::process::geteuid().as_raw(),
             gid: if passes_group { parent.gid } else { rustix::process::getegid().as_raw() },
             links: if new.kind == Kind::Directory { 2 } else { 1 },
             inode: 0,
+            device: 0,
+            accessed: now,
+            changed: now,
         });
         let mode = match new.kind {
             Kind::Symlink => None,
@@ -157,7 +162,7 @@ impl Fs {
             _ => Some(new.mode),
         };
         let size = new.target.as_ref().map_or(0, |target| target.as_os_str().len() as u64);
-        Ok(Attr { kind: new.kind, size, modified: SystemTime::now(), version: Version::default(), mode, ownership })
+        Ok(Attr { kind: new.kind, size, modified: now, version: Version::default(), mode, ownership })
     }
 
     /// Whether a caller is another user than the daemon's.

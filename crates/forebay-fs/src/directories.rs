@@ -127,6 +127,7 @@ impl Fs {
         self.directories
             .lock()
             .insert(handle, OpenDirectory { node, checked: Some(Instant::now()), cursor: Arc::default() });
+        self.sweeper.note_listing(nodes.get(node)?.path());
         Ok(Opened { handle, keep_cache, use_cache: !ttl.is_zero(), needs_flush: false })
     }
 

@@ -191,7 +191,7 @@ impl Fs {
         let mut nodes = self.nodes.lock();
         let node = nodes.get(id)?;
         node.attr = merge(&node.attr, found.attr);
-        Ok(self.show(id, &node.attr, trust))
+        Ok(self.show(id, &self.current_attr(node), trust))
     }
 
     /// Gives the kernel a reference to the node for what was found at `path`.
@@ -249,6 +249,11 @@ impl Fs {
 
     /// A node's attributes, with the changes that have not landed.
     pub(crate) fn current_attr(&self, node: &Node) -> Attr {
+        if let Some(changed) =
+            node.edit.as_ref().and_then(|edit| edit.names_changed).filter(|time| *time > node.attr.modified)
+        {
+            return Attr { modified: changed, ..node.attr.clone() };
+        }
         let Some((drain, draft)) = self.drain().zip(node.draft()) else { return node.attr.clone() };
         drain.attr(draft).unwrap_or_else(|| match draft.standing() {
             Standing::Clean { attr, .. } | Standing::Lost(attr) => attr,

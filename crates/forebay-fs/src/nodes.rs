@@ -6,7 +6,7 @@ use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use forebay_cache::CachedFile;
 use forebay_drain::{Draft, Standing};
@@ -63,6 +63,8 @@ pub(crate) struct Edit {
     pub writers: u32,
     /// When this job last changed it, or a name in it. What was asked of the origin before then is out of date.
     pub touched: Option<Instant>,
+    /// When the job last changed a name in this directory, which a drain or a bucket does not show in its time.
+    pub names_changed: Option<SystemTime>,
     /// For a directory, what holds for new names in it.
     pub rules: Option<Rules>,
 }

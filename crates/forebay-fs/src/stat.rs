@@ -41,6 +41,10 @@ pub struct Stat {
     pub modified: SystemTime,
     /// When anything about it last changed.
     pub changed: SystemTime,
+    /// When it was last read at the origin.
+    pub accessed: SystemTime,
+    /// For a device, its number.
+    pub device: u32,
     /// Its permission bits.
     pub mode: u16,
     /// Its owner.
@@ -61,6 +65,7 @@ impl Owners {
             _ => self.file_mode,
         };
         let (mode, links) = (attr.mode.unwrap_or(mode), attr.ownership.map_or(1, |ownership| ownership.links));
+        let (accessed, device) = attr.ownership.map_or((attr.modified, 0), |it| (it.accessed, it.device));
         let real = attr.ownership.filter(|_| !self.for_all);
         let (uid, gid) = real.map_or((self.uid, self.gid), |ownership| (ownership.uid, ownership.gid));
         Stat {
@@ -68,7 +73,9 @@ impl Owners {
             kind: attr.kind,
             size: attr.size,
             modified: attr.modified,
-            changed: attr.changed(),
+            changed: attr.changed().max(attr.modified.min(SystemTime::now())),
+            accessed,
+            device,
             mode,
             uid,
             gid,
@@ -88,6 +95,8 @@ impl Stat {
             size,
             modified: SystemTime::UNIX_EPOCH,
             changed: SystemTime::UNIX_EPOCH,
+            accessed: SystemTime::UNIX_EPOCH,
+            device: 0,
             mode,
             uid,
             gid,

@@ -35,7 +35,7 @@ pub(crate) fn file_attr(stat: &Stat) -> FileAttr {
         ino: INodeNo(stat.node.0),
         size: stat.size,
         blocks: stat.size.div_ceil(512),
-        atime: stat.modified,
+        atime: stat.accessed,
         mtime: stat.modified,
         ctime: stat.changed,
         crtime: stat.modified,
@@ -44,7 +44,7 @@ pub(crate) fn file_attr(stat: &Stat) -> FileAttr {
         nlink: stat.links,
         uid: stat.uid,
         gid: stat.gid,
-        rdev: 0,
+        rdev: stat.device,
         blksize: PREFERRED_IO_BYTES,
         flags: 0,
     }

@@ -42,6 +42,14 @@ pub struct Ownership {
     pub links: u32,
     /// The same for the hard links of one file, and different for all others.
     pub inode: u64,
+    /// For a device, its number.
+    pub device: u32,
+    /// When it was last read at the origin.
+    #[serde(with = "crate::stored::time")]
+    pub accessed: SystemTime,
+    /// When anything about it last changed.
+    #[serde(with = "crate::stored::time")]
+    pub changed: SystemTime,
 }
 
 /// A file's attributes at one moment.
@@ -76,7 +84,7 @@ impl Attr {
 
     /// When anything about a file last changed; where that is not kept, when its content did.
     pub fn changed(&self) -> SystemTime {
-        self.ownership.and_then(|_| crate::directory::changed(&self.version)).unwrap_or(self.modified)
+        self.ownership.map_or(self.modified, |ownership| ownership.changed)
     }
 }
 

@@ -47,6 +47,7 @@ struct Tree {
     root: String,
     identity: String,
     implicit_dirs: bool,
+    confirm_listings: bool,
     /// Directories have no time of their own, and tools reject 1970.
     opened: SystemTime,
 }
@@ -75,7 +76,16 @@ impl Bucket {
             let at = service.custom_endpoint().map(|endpoint| format!(" at {endpoint}")).unwrap_or_default();
             let (identity, implicit_dirs) = (format!("{location}{at}"), options.implicit_dirs);
             let (root, opened) = (root.clone(), SystemTime::now());
-            Ok(Self(Arc::new(Tree { cloud, service, link, root, identity, implicit_dirs, opened })))
+            Ok(Self(Arc::new(Tree {
+                cloud,
+                service,
+                link,
+                root,
+                identity,
+                implicit_dirs,
+                confirm_listings: options.confirm_listings,
+                opened,
+            })))
         };
         let silent = |_| Err(Error::Unavailable(format!("nothing answered in {OPEN_TIMEOUT:?}")));
         let subject = format!("cannot open {:?}", location.to_string());

@@ -26,7 +26,7 @@ use rustix::io::Errno;
 
 use self::root::Root;
 use self::version::Status;
-pub(crate) use self::version::{changed, nonce_bytes};
+pub(crate) use self::version::nonce_bytes;
 use crate::{Attr, Entry, Error, Kind, Origin, Result, Traffic, Version, blocking, is_staging};
 
 /// Long enough for an automounter.

@@ -24,6 +24,8 @@ pub struct OriginOptions {
     pub app_name: Option<String>,
     /// Whether a prefix with no marker object is a directory.
     pub implicit_dirs: bool,
+    /// S3: whether a listing also asks for the times and modes that files were given, which takes more requests.
+    pub confirm_listings: bool,
     /// How often one request is tried, the first time included.
     pub retry_attempts: Option<NonZeroU32>,
     /// The longest pause between two tries.
@@ -61,6 +63,7 @@ impl Default for OriginOptions {
             billing_project: None,
             app_name: None,
             implicit_dirs: true,
+            confirm_listings: false,
             retry_attempts: None,
             retry_sleep_max: Duration::from_secs(30),
             retry_multiplier: 2.0,

@@ -121,7 +121,9 @@ fn connect_or_start(address: &Address, plan: &Plan) -> io::Result<Connection> {
 impl Membership {
     /// Moves this process to where the mounts are. It must have one thread.
     pub fn enter(&mut self) -> Result<()> {
-        namespace::enter(std::mem::take(&mut self.namespaces)).context("cannot join the job's namespace")
+        namespace::enter(std::mem::take(&mut self.namespaces)).context("cannot join the job's namespace")?;
+        self.places.iter().for_each(|place| mounter::introduce(place));
+        Ok(())
     }
 
     /// The connection, on which the daemon sends warnings.

@@ -32,7 +32,7 @@ pub(crate) struct Segments {
     next_number: u64,
     segment_bytes_max: u64,
     any_new: bool,
-    pub bytes: u64,
+    bytes: u64,
 }
 
 /// Room for a chunk.
@@ -81,6 +81,11 @@ impl Segments {
                 .clamp(SEGMENT_BYTES_RANGE.start, SEGMENT_BYTES_RANGE.end),
             any_new: true,
         })
+    }
+
+    /// What they take of the medium, which keeps whole pages and a little about each file.
+    pub fn footprint_bytes(&self) -> u64 {
+        self.bytes + (self.by_number.len() + self.lanes.len()) as u64 * 8192
     }
 
     pub fn blob(&self, number: u64) -> Option<Arc<dyn Blob>> {

@@ -119,8 +119,9 @@ impl Drain {
         match failure.filter(|_| core.model.files.contains_key(&file)) {
             Some(failure) => {
                 let message = core.describe(path.as_os_str(), &failure.error);
-                // What has changed at the origin is dealt with when the file lands.
-                let is_plain = !matches!(failure.error, Error::Changed | Error::NotFound);
+                // A closed file, like a change at the origin, is dealt with when its turn comes to land.
+                let is_plain =
+                    !matches!(failure.error, Error::Changed | Error::NotFound) && core.activity.contains_key(&file);
                 if core.send_failures.insert(file, failure).is_none() && is_plain {
                     tracing::warn!("{message}");
                 }

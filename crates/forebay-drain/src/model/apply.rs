@@ -53,7 +53,7 @@ impl Model {
                     self.show(op, &change);
                 }
             }
-            Record::Cancel { op } => self.dequeue(op)?.change.files().for_each(|file| self.retire_if_done(file)),
+            Record::Cancel { op } => self.cancel(op)?,
             Record::Hold { file, held } => {
                 self.files.get_mut(&file)?.held = held;
                 self.retire_if_done(file);
@@ -114,6 +114,20 @@ impl Model {
         let op = layer.last;
         file.layers.push_back(layer);
         self.enqueue(op, Change::Publish { file: id, path }, true);
+        Some(())
+    }
+
+    fn cancel(&mut self, op: Seq) -> Option<()> {
+        let change = self.dequeue(op)?.change;
+        // What was to be published takes room here and at the origin, and only an open file still needs it.
+        if let Change::Publish { file, .. } = change
+            && let Some(file) = self.files.get_mut(&file)
+        {
+            let place = file.layers.iter().position(|layer| layer.last == op)?;
+            self.unwanted.extend(file.layers[place].upload.take().map(|upload| upload.id));
+            file.layers.truncate(if file.held { usize::MAX } else { place });
+        }
+        change.files().for_each(|file| self.retire_if_done(file));
         Some(())
     }
 

@@ -141,7 +141,7 @@ impl DirectFile {
         let descriptor = self.file.try_clone().map_err(errno)?;
         nix::unistd::close(descriptor).map_err(|error| Errno::from_raw_os_error(error as i32))?;
         let mut attr = origin.file_attr(&self.file)?;
-        let copy = self.copy.lock().take().filter(|copy| copy.length == attr.size && attr.size > 0);
+        let copy = self.copy.lock().take_if(|copy| copy.length > 0).filter(|copy| copy.length == attr.size);
         let Some(copy) = copy else { return Ok(attr) };
         // The copy can be trusted only if a later write would change the version, which a time just past ensures.
         let has_whole_seconds =

@@ -79,7 +79,7 @@ fn job(random: &mut fastrand::Rng) -> Vec<Step> {
             let size = random.usize(5000..3 * PART_BYTES);
             steps.push(Step::Save(directory.join(shard), noise(random, size)));
         }
-        steps.extend((directory != done).then(|| Step::Rename(directory, done)));
+        steps.extend((directory != done).then_some(Step::Rename(directory, done)));
         let name = format!("\0step{number}").into_bytes();
         match random.bool() {
             true => steps.push(Step::Save("latest".into(), name)),

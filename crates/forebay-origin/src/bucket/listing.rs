@@ -9,6 +9,10 @@ use super::object::S3_LINK_SIZE;
 use super::{Object, Page, Query, REQUESTS_MAX, SHADOWED, Tree, if_present};
 use crate::{Cloud, Entry, Error, Result, is_staging};
 
+const SAMPLE_FILES: usize = 8;
+/// A time this near to the upload's was not chosen by a program.
+const UPLOAD_LAG: std::time::Duration = std::time::Duration::from_secs(2);
+
 struct Listing {
     tree: Arc<Tree>,
     query: Query,
@@ -64,12 +68,13 @@ impl Listing {
         let is_settled = |file: &Object| next.is_none() || file.key.bytes().chain([b'/']).lt(reached.bytes());
         let (settled, held): (Vec<_>, _) = std::mem::take(&mut self.held).into_iter().partition(is_settled);
         (self.held, self.query.after) = (held, next);
+        let is_unreliable = self.lists_other_metadata(&settled).await?;
         let mut doubtful = Vec::new();
         for file in settled {
             let Some(name) = self.name(&file.key) else { continue };
             if self.directories.contains(name) {
                 doubtful.push((format!("{}{SHADOWED}", file.key), file.key));
-            } else if tree.cloud == Cloud::S3 && file.size == S3_LINK_SIZE {
+            } else if is_unreliable || (tree.cloud == Cloud::S3 && file.size == S3_LINK_SIZE) {
                 doubtful.push((file.key.clone(), file.key));
             } else {
                 entries.push(Entry { name: name.into(), attr: tree.attr(&file) });
@@ -79,6 +84,23 @@ impl Listing {
             stream::iter(doubtful).map(|(shown, key)| self.ask_about(shown, key)).buffer_unordered(REQUESTS_MAX);
         entries.extend(asked.try_collect::<Vec<_>>().await?.into_iter().flatten());
         Ok(entries)
+    }
+
+    /// Whether to ask about each of a page's files. S3 lists neither the times nor the modes that files were given.
+    ///
+    /// A small page is always asked about, and a larger one if any of a sample has one of those.
+    async fn lists_other_metadata(&self, files: &[Object]) -> Result<bool> {
+        let tree = &*self.tree;
+        if tree.cloud != Cloud::S3 || !tree.confirm_listings || files.len() <= REQUESTS_MAX {
+            return Ok(tree.cloud == Cloud::S3 && tree.confirm_listings);
+        }
+        let sample = files.iter().step_by(files.len() / SAMPLE_FILES).map(|listed| async {
+            let Some(file) = tree.file(&listed.key).await? else { return Ok::<_, Error>(false) };
+            let apart =
+                listed.updated.duration_since(file.modified(tree.cloud)).unwrap_or_else(|later| later.duration());
+            Ok(file.mode().is_some() || apart > UPLOAD_LAG)
+        });
+        Ok(futures::future::try_join_all(sample.collect::<Vec<_>>()).await?.contains(&true))
     }
 
     async fn subdirectories(&mut self, prefixes: Vec<String>, folders: Vec<Object>) -> Result<Vec<Entry>> {
@@ -100,7 +122,7 @@ impl Listing {
         Ok(entries)
     }
 
-    /// The entry for what may be a symlink, or for a file that a directory shadows.
+    /// The entry for what may be a symlink or have metadata, or for a file that a directory shadows.
     async fn ask_about(&self, shown: String, key: String) -> Result<Option<Entry>> {
         // An object that really has the name shown keeps it, and has an entry of its own.
         let object = self.tree.file(&shown).await?.filter(|object| object.key == key);

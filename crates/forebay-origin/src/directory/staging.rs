@@ -2,6 +2,7 @@
 //!
 //! A file is born in the directory that it is meant for, so that it inherits that one's group, default ACL and Lustre
 //! layout. It moves at once to a hidden directory, as near to the root as we may write, where no program scans.
+//! Where it cannot be born without a name, and would inherit nothing different, it is born in the hidden one.
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -13,8 +14,8 @@ use rustix::io::{Errno, Result};
 use super::in_place::through_proc;
 use super::root::Root;
 use super::version::Status;
-use crate::STAGING;
 use crate::writable::unique;
+use crate::{STAGING, Stamp};
 
 /// How often another process may remove the empty staging directory just as we enter it.
 const RACES_MAX: usize = 100;
@@ -32,26 +33,76 @@ pub(super) fn temporary_name() -> String {
     format!("{STAGING}-{:016x}", unique())
 }
 
+/// Makes `name`, in place of any that is there.
+fn replacing<T>(directory: BorrowedFd<'_>, name: &str, make: impl Fn() -> Result<T>) -> Result<T> {
+    match make() {
+        Err(Errno::EXIST) => fs::unlinkat(directory, name, AtFlags::empty()).and_then(|()| make()),
+        made => made,
+    }
+}
+
+/// Whether a new file gets the same group, ACL, layout and quota in both directories.
+fn hand_down_the_same(one: BorrowedFd<'_>, other: BorrowedFd<'_>) -> bool {
+    let legacy = |directory: BorrowedFd<'_>| {
+        let status = Status::of(directory, "", AtFlags::empty()).ok()?;
+        let attributes = ["system.posix_acl_default", "system.nfs4_acl", "lustre.lov"].map(|name| {
+            let mut value = vec![0; 4096];
+            fs::getxattr(through_proc(directory), name, &mut value[..]).map(|length| value[..length].to_vec())
+        });
+        // A project quota shows as the size of the file system.
+        let quota = fs::fstatvfs(directory).ok()?.f_blocks;
+        Some((status.device, status.gid, status.mode & 0o2000, attributes, quota))
+    };
+    legacy(one).is_some_and(|one| Some(one) == legacy(other))
+}
+
 impl Root {
+    /// Removes what a process that died was about to move out of a directory.
+    pub fn sweep_temporaries(&self, path: &Path) -> Result<()> {
+        let directory = fs::openat(self.directory(path)?, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        let is_temporary =
+            |entry: &fs::DirEntry| entry.file_name().to_bytes().starts_with(format!("{STAGING}-").as_bytes());
+        let mut temporaries = fs::Dir::read_from(&directory)?.flatten().filter(is_temporary);
+        temporaries.try_for_each(|entry| fs::unlinkat(&directory, entry.file_name(), AtFlags::empty()))
+    }
+
     /// Creates a file for `path`, whose directory need not exist yet.
-    pub fn stage(&self, path: &Path, mode: Mode) -> Result<(Slot, File)> {
+    ///
+    /// Its name comes from `stamp`, so that a repeat of the write clears away what a dead process left of it.
+    pub fn stage(&self, path: &Path, mode: Mode, stamp: Option<Stamp>) -> Result<(Slot, File)> {
         let mut nearest = path.ancestors().skip(1).map(|above| self.directory(above).map(|opened| (above, opened)));
         let (above, birthplace) = nearest.find(|found| !matches!(found, Err(Errno::NOENT))).ok_or(Errno::ISDIR)??;
-        let (name, flags) = (temporary_name(), OFlags::RDWR | OFlags::CLOEXEC);
-        let nameless = fs::openat(&birthplace, ".", flags | OFlags::TMPFILE, mode).ok();
-        let nameless = nameless.filter(|file| fs::access(through_proc(file), fs::Access::EXISTS).is_ok());
-        let (is_nameless, file) = match nameless {
-            Some(file) => (true, file),
-            None => (false, fs::openat(&birthplace, &name, flags | OFlags::CREATE | OFlags::EXCL, mode)?),
-        };
-        let move_to = |staging: BorrowedFd<'_>| match is_nameless {
-            true => fs::linkat(CWD, through_proc(&file), staging, &name, AtFlags::SYMLINK_FOLLOW),
-            false => fs::renameat(&birthplace, &name, staging, &name),
-        };
-
+        let name = stamp.map_or_else(temporary_name, |stamp| format!("{STAGING}-{:016x}", stamp.0));
         // Each user has one, which others cannot enter: the file may be meant for a private directory.
         let staging = format!("{STAGING}.{}", rustix::process::geteuid().as_raw());
         let mut slot = Slot { home: PathBuf::new(), staging, name: name.clone() };
+        let flags = OFlags::RDWR | OFlags::CLOEXEC;
+        let nameless = fs::openat(&birthplace, ".", flags | OFlags::TMPFILE, mode).ok();
+        let nameless = nameless.filter(|file| fs::access(through_proc(file), fs::Access::EXISTS).is_ok());
+        if nameless.is_none()
+            && self.directory(&slot.home).is_ok_and(|root| hand_down_the_same(root.as_fd(), birthplace.as_fd()))
+        {
+            let create = |staging: BorrowedFd<'_>| {
+                replacing(staging, &name, || fs::openat(staging, &name, flags | OFlags::CREATE | OFlags::EXCL, mode))
+            };
+            if let Ok(file) = self.enter(&slot, create) {
+                return Ok((slot, file.into()));
+            }
+        }
+        let (is_nameless, file) = match nameless {
+            Some(file) => (true, file),
+            None => {
+                let create = || fs::openat(&birthplace, &name, flags | OFlags::CREATE | OFlags::EXCL, mode);
+                (false, replacing(birthplace.as_fd(), &name, create)?)
+            }
+        };
+        let move_to = |staging: BorrowedFd<'_>| match is_nameless {
+            true => replacing(staging, &name, || {
+                fs::linkat(CWD, through_proc(&file), staging, &name, AtFlags::SYMLINK_FOLLOW)
+            }),
+            false => fs::renameat(&birthplace, &name, staging, &name),
+        };
+
         let mut deeper = above.iter();
         while let Err(errno) = self.enter(&slot, move_to) {
             self.tidy(&slot);
@@ -67,7 +118,7 @@ impl Root {
         Ok((slot, file.into()))
     }
 
-    fn enter(&self, slot: &Slot, move_to: impl Fn(BorrowedFd<'_>) -> Result<()>) -> Result<()> {
+    fn enter<T>(&self, slot: &Slot, move_to: impl Fn(BorrowedFd<'_>) -> Result<T>) -> Result<T> {
         let _in_use = self.staging_use.read();
         let attempt = || move_to(self.staging(slot)?.as_fd());
         for _ in 0..RACES_MAX {

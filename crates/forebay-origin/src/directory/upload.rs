@@ -32,7 +32,8 @@ impl<'a> Upload<'a> {
         root.check_name(path)?;
         let replaced = || root.place(path).and_then(|place| place.status(AtFlags::STATX_DONT_SYNC)).ok();
         let mode = meta.mode.map(u32::from).or_else(|| Some(replaced().filter(|old| old.kind() == Kind::File)?.mode));
-        let (slot, file) = root.stage(path, Mode::from_raw_mode(mode.map_or(0o666, |mode| mode & 0o777 | 0o600)))?;
+        let (slot, file) =
+            root.stage(path, Mode::from_raw_mode(mode.map_or(0o666, |mode| mode & 0o777 | 0o600)), meta.stamp)?;
         let inode = Status::of(file.as_fd(), "", AtFlags::STATX_DONT_SYNC)?.inode;
         Ok((Self { root, path, meta: meta.dated(), slot, inode }, file))
     }

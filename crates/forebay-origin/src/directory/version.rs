@@ -23,6 +23,8 @@ pub(super) struct Status {
     pub device: u64,
     pub inode: u64,
     pub size: u64,
+    pub special: u64,
+    pub accessed: i128,
     pub modified: i128,
     pub changed: i128,
     /// Our clock just before asking.
@@ -43,6 +45,8 @@ impl Status {
                 device: rustix::fs::makedev(stat.stx_dev_major, stat.stx_dev_minor),
                 inode: stat.stx_ino,
                 size: stat.stx_size,
+                special: rustix::fs::makedev(stat.stx_rdev_major, stat.stx_rdev_minor),
+                accessed: i128::from(stat.stx_atime.tv_sec) * SECOND + i128::from(stat.stx_atime.tv_nsec),
                 modified: i128::from(stat.stx_mtime.tv_sec) * SECOND + i128::from(stat.stx_mtime.tv_nsec),
                 changed: i128::from(stat.stx_ctime.tv_sec) * SECOND + i128::from(stat.stx_ctime.tv_nsec),
                 asked,
@@ -56,6 +60,8 @@ impl Status {
                 device: stat.st_dev,
                 inode: stat.st_ino,
                 size: stat.st_size as u64,
+                special: stat.st_rdev,
+                accessed: i128::from(stat.st_atime) * SECOND + i128::from(stat.st_atime_nsec),
                 modified: i128::from(stat.st_mtime) * SECOND + i128::from(stat.st_mtime_nsec),
                 changed: i128::from(stat.st_ctime) * SECOND + i128::from(stat.st_ctime_nsec),
                 asked,
@@ -98,7 +104,15 @@ impl Status {
             modified: system_time(self.modified),
             version: Version(version.as_slice().into()),
             mode: Some((self.mode & 0o7777) as u16),
-            ownership: Some(Ownership { uid, gid, links, inode }),
+            ownership: Some(Ownership {
+                uid,
+                gid,
+                links,
+                inode,
+                device: self.special as u32,
+                accessed: system_time(self.accessed),
+                changed: system_time(self.changed),
+            }),
         }
     }
 
@@ -170,13 +184,6 @@ pub(crate) fn nonce_bytes(version: &Version) -> usize {
     decode(version).map_or(0, |(_, nonce)| nonce.len())
 }
 
-/// The ctime in a version.
-pub(crate) fn changed(version: &Version) -> Option<SystemTime> {
-    let unzigzag = |number: u128| (number >> 1) as i128 ^ -((number & 1) as i128);
-    decode(version)
-        .map(|([_, _, modified, changed], _)| system_time(unzigzag(modified).saturating_add(unzigzag(changed >> 1))))
-}
-
 /// Sets mtime if it is given, and nothing else.
 pub(super) fn timestamps(modified: Option<SystemTime>) -> Timestamps {
     let omit = Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT };
@@ -189,7 +196,20 @@ mod tests {
     use super::*;
 
     fn file(changed: i128, asked: i128) -> Status {
-        Status { mode: 0o100644, uid: 0, gid: 0, links: 1, device: 0, inode: 7, size: 9, modified: -5, changed, asked }
+        Status {
+            mode: 0o100644,
+            uid: 0,
+            gid: 0,
+            links: 1,
+            device: 0,
+            inode: 7,
+            size: 9,
+            special: 0,
+            accessed: 0,
+            modified: -5,
+            changed,
+            asked,
+        }
     }
 
     #[test]

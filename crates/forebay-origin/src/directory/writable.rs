@@ -139,7 +139,11 @@ impl Writable for Directory {
     }
 
     async fn remove_directory(&self, path: &Path) -> Result<()> {
-        self.at(path, |root, path| root.finish_removal(path, root.rmdir(path).map_err(not_empty))).await
+        let remove = |root: &Root, path: &Path| match root.rmdir(path).map_err(not_empty) {
+            Err(Errno::NOTEMPTY) if root.sweep_temporaries(path).is_ok() => root.rmdir(path).map_err(not_empty),
+            removed => removed,
+        };
+        self.at(path, move |root, path| root.finish_removal(path, remove(root, path))).await
     }
 
     async fn symlink(&self, path: &Path, target: &Path, meta: &Meta, expect: &Expect) -> Result<Attr> {

@@ -21,6 +21,13 @@ pub fn handed_descriptor(at: &OsStr) -> Option<RawFd> {
     at.to_str()?.strip_prefix("/dev/fd/")?.parse().ok().filter(|number| *number >= 0)
 }
 
+/// Until it has asked, the kernel takes a mount's root for root's. In a user namespace that is nobody, whose files
+/// it lets nobody write.
+pub fn introduce(place: &Path) {
+    // A failure shows again when the mount is used.
+    let _ = std::fs::metadata(place);
+}
+
 #[derive(Default)]
 pub struct FuseMounter {
     /// The mounts that others can see, and that so do not go by themselves.
@@ -60,6 +67,7 @@ impl Mounter for FuseMounter {
         for ((planned, volume), (_, options)) in node.plan.mounts.iter().zip(&node.volumes).zip(&mounts) {
             let place = if refusal.is_some() { self.stand_in(node, planned)? } else { planned.at.clone() };
             serve(volume, &place, self.mount_publicly(&place, options)?)?;
+            introduce(place.as_ref());
             if let Some(refusal) = refusal.as_ref().filter(|_| place != planned.at) {
                 let (at, place) = (planned.at.display(), place.display());
                 tracing::warn!(
