@@ -140,6 +140,13 @@ impl Cache {
         }
     }
 
+    /// One whole block, if the tier has it. Blocks.
+    pub fn stored_block(&self, file: &CachedFile, index: u32) -> Option<Bytes> {
+        let (span, mut bytes) = (file.span(index), Vec::new());
+        let length = span.end.checked_sub(span.start)? as usize;
+        self.pool.load(file.block(index), length, 0..length, &mut bytes).then(|| bytes.into())
+    }
+
     /// Whether reading the start of a file would not wait for the source.
     pub fn has_start(&self, file: &CachedFile) -> bool {
         file.attr.size == 0 || self.pool.contains(file.block(0))
@@ -302,9 +309,15 @@ impl Cache {
             let (pool, block, span) = (self.pool.clone(), file.block(index), file.span(index));
             let bytes = body.take((span.end - span.start) as usize).await;
             let _ = arrival.bytes.set(bytes.clone());
+            let copy = bytes.as_ref().ok().and_then(|bytes| self.source.deserves_copy(&file.attr, bytes.len()));
             match bytes {
                 Ok(bytes) if file.keep => drop(tokio::task::spawn_blocking(move || {
-                    pool.buffers.settle(block, &arrival, pool.store(block, &bytes, need != Need::Perhaps));
+                    let stored = match copy {
+                        Some(_) if pool.contains(block) => true,
+                        Some(deserved) if need != Need::Stored => deserved && pool.store(block, &bytes, false),
+                        _ => pool.store(block, &bytes, need != Need::Perhaps),
+                    };
+                    pool.buffers.settle(block, &arrival, stored);
                 })),
                 _ => pool.buffers.settle(block, &arrival, false),
             }

@@ -7,16 +7,18 @@ mod walk;
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use forebay_origin::{Attr, Entry, Error, Kind, Origin, Result};
 use forebay_tier::Tier;
-use futures::TryStreamExt;
+use futures::future::OptionFuture;
+use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
 use self::pages::Pages;
 use self::records::{Moment, Record, Records};
+use crate::Hearsay;
 
 /// Records past this much spill to the tier.
 const RESIDENT_BYTES_MAX: usize = 64 << 20;
@@ -55,6 +57,7 @@ pub struct Catalog {
     /// One listing of a directory runs at a time, and those who wait for it may then need none.
     listing: Mutex<HashMap<PathBuf, Weak<tokio::sync::Mutex<()>>>>,
     misses: Mutex<HashMap<PathBuf, u32>>,
+    hearsay: OnceLock<Arc<dyn Hearsay>>,
 }
 
 /// The root is recorded in itself, under a name that nothing else can have.
@@ -62,11 +65,21 @@ fn split(path: &Path) -> (&Path, &OsStr) {
     path.parent().zip(path.file_name()).unwrap_or((path, OsStr::new("/")))
 }
 
+fn before(moment: Moment, span: Duration) -> Moment {
+    moment.saturating_sub(span.as_micros().try_into().unwrap_or(u64::MAX))
+}
+
 impl Catalog {
     /// A catalog of `origin` that spills to `tier`.
     pub fn new(origin: Arc<dyn Origin>, tier: Option<Arc<dyn Tier>>, options: CatalogOptions) -> Arc<Self> {
         let records = Mutex::new(Records::new(Pages::new(RESIDENT_BYTES_MAX, tier), options.bytes_max));
-        Arc::new(Self { origin, options, records, listing: Mutex::default(), misses: Mutex::default() })
+        let (listing, misses, hearsay) = Default::default();
+        Arc::new(Self { origin, options, records, listing, misses, hearsay })
+    }
+
+    /// From now on, asks `hearsay` before the origin wherever a remembered answer would do.
+    pub fn listen_to(&self, hearsay: Arc<dyn Hearsay>) {
+        self.hearsay.get_or_init(|| hearsay);
     }
 
     /// How long answers are trusted.
@@ -83,20 +96,38 @@ impl Catalog {
             return Ok(known);
         }
         self.note_miss(split(path).0);
-        self.check(path, expected).await
+        self.learn(path, expected, self.hearsay.get()).await
     }
 
     /// What is at `path` now, whatever is remembered.
     pub async fn check(self: &Arc<Self>, path: &Path, expected: Option<Kind>) -> Result<Known> {
+        self.learn(path, expected, None).await
+    }
+
+    async fn learn(
+        self: &Arc<Self>,
+        path: &Path,
+        expected: Option<Kind>,
+        hearsay: Option<&Arc<dyn Hearsay>>,
+    ) -> Result<Known> {
         let (directory, name) = split(path);
         let watch = Watch::new(self, directory);
-        let attr = self.ask(path, expected).await?;
-        let trust = self.ttl_of(attr.as_ref());
+        let heard = OptionFuture::from(hearsay.map(|hearsay| hearsay.stat(path, expected))).await.flatten();
+        // What this node has seen for itself is never taken back by an older answer.
+        let is_news = |(_, age): &(_, Duration)| {
+            let mut records = self.records.lock();
+            let seen = records.get(directory, name).map(|record| record.asked).max(records.listed(directory));
+            seen <= Some(before(watch.began, *age))
+        };
+        let (attr, age) = match heard.filter(is_news) {
+            Some(heard) => heard,
+            None => (self.ask(path, expected).await?, Duration::ZERO),
+        };
+        let (trust, asked) = (self.ttl_of(attr.as_ref()).saturating_sub(age), before(watch.began, age));
         let mut records = self.records.lock();
-        let record = Record { asked: watch.began, outdated: false, attr };
+        let record = Record { asked, outdated: false, attr };
         let earlier = records.get(directory, name);
-        let overtaken =
-            !records.is_watched(watch.began) || earlier.as_ref().is_some_and(|other| other.asked > watch.began);
+        let overtaken = !records.is_watched(watch.began) || earlier.as_ref().is_some_and(|other| other.asked > asked);
         if !overtaken && (!trust.is_zero() || earlier.is_some() || record.attr.is_some()) {
             records.put(directory, name, &record);
         }
@@ -115,6 +146,7 @@ impl Catalog {
 
     /// Notes what this job has made of `path` at the origin.
     pub fn record(&self, path: &Path, attr: Option<Attr>) {
+        self.note_change();
         let (directory, name) = split(path);
         let mut records = self.records.lock();
         let asked = records.now();
@@ -123,6 +155,7 @@ impl Catalog {
 
     /// Notes that the attributes of `path` are no longer those remembered.
     pub fn outdate(&self, path: &Path) {
+        self.note_change();
         let (directory, name) = split(path);
         let mut records = self.records.lock();
         if let Some(record) = records.get(directory, name).filter(|record| !record.outdated) {
@@ -132,6 +165,7 @@ impl Catalog {
 
     /// Notes that someone else has changed `path`, so that neither it nor its directory's listing is believed.
     pub fn forget_name(&self, path: &Path) {
+        self.note_change();
         let (directory, name) = split(path);
         let mut records = self.records.lock();
         let (asked, attr) = (records.now(), records.get(directory, name).and_then(|record| record.attr));
@@ -141,7 +175,12 @@ impl Catalog {
 
     /// Drops all that is remembered of what is inside a directory.
     pub fn forget_tree(&self, directory: &Path) {
+        self.note_change();
         self.records.lock().forget_tree(directory);
+    }
+
+    fn note_change(&self) {
+        self.hearsay.get().inspect(|hearsay| hearsay.changed());
     }
 
     async fn ask(&self, path: &Path, expected: Option<Kind>) -> Result<Option<Attr>> {
@@ -203,14 +242,19 @@ impl Catalog {
         names_max: usize,
     ) -> Result<Option<Listing>> {
         let watch = Watch::new(self, directory);
-        let oldest = watch.began.saturating_sub(age_max.as_micros().try_into().unwrap_or(u64::MAX));
+        let oldest = before(watch.began, age_max);
         let turn = self.turn_to_list(directory);
         let _turn = turn.lock().await;
         let listed = self.records.lock().listed(directory).filter(|listed| *listed >= oldest);
         let since = match listed {
             Some(listed) => listed,
             None => {
-                let (asked, mut pages, mut names) = (self.records.lock().now(), self.origin.list(directory), 0);
+                let (now, mut names) = (self.records.lock().now(), 0);
+                let heard = self.hearsay.get().map(|hearsay| hearsay.list(directory, age_max, names_max));
+                let (asked, mut pages) = match OptionFuture::from(heard).await.flatten() {
+                    Some((entries, age)) => (before(now, age), stream::iter([Ok(entries)]).boxed()),
+                    None => (now, self.origin.list(directory)),
+                };
                 while let Some(page) = pages.try_next().await? {
                     names += page.len();
                     if !self.put_listed(&watch, asked, page.into_iter().map(|entry| (entry.name, Some(entry.attr))))

@@ -18,7 +18,7 @@ pub use cache::{Cache, CacheOptions, CachedFile, Served};
 pub use catalog::{Catalog, CatalogOptions, Known, Listing};
 pub use policy::Policy;
 pub use pool::Pool;
-pub use source::BlockSource;
+pub use source::{BlockSource, Hearsay};
 pub use sweep::Sweeper;
 
 /// The unit in which files are fetched and stored.

@@ -130,6 +130,14 @@ pub struct Status {
     pub origin_read_bytes: u64,
     /// Bytes of files sent.
     pub origin_written_bytes: u64,
+    /// The job's other nodes.
+    pub peers: usize,
+    /// Those of them that this node has tried and cannot reach.
+    pub peers_unreachable: usize,
+    /// Bytes of files received from peers.
+    pub peer_read_bytes: u64,
+    /// Bytes of files sent to peers.
+    pub peer_served_bytes: u64,
     /// Written, and not yet at the origin.
     pub pending_bytes: u64,
     /// Files and names that have changed, and not yet at the origin.

@@ -85,6 +85,8 @@ choices! {
         Ssd = "ssd",
         /// The node's memory.
         Memory = "memory",
+        /// A fast file system that all nodes see.
+        BurstBuffer = "burst-buffer",
     }
 
     /// What a full cache gives up.

@@ -105,6 +105,25 @@ impl Kind for LocalPath {
     }
 }
 
+/// Host names, or the absolute path of a file of them.
+pub(crate) struct Hosts;
+
+impl Kind for Hosts {
+    type Value = String;
+    const PLACEHOLDER: &str = "HOSTS";
+
+    fn parse(text: &str, context: &Context) -> Result<String, String> {
+        if text.contains('/') || (text != "none" && Path::new(text).is_file()) {
+            return utf8(LocalPath::parse(text, context)?.as_os_str()).map(Into::into);
+        }
+        Text::parse(text, context)
+    }
+
+    fn show(hosts: &String) -> Value {
+        hosts.as_str().into()
+    }
+}
+
 /// A path within the origin, which `..` cannot leave. Its root is nothing.
 pub(crate) struct Prefix;
 

@@ -78,6 +78,17 @@ option_table! {
             CHECKPOINTING = "200000", MACHINE = "200000";
     }
 
+    "Many nodes" {
+        /// The nodes that share what they fetch: a hostlist, a file of hosts, a DNS name, or `none`. By default the job's.
+        peers: Option<String> as Maybe<Hosts>, "peers", "peers", "";
+
+        /// The network interface, such as ib0, on which peers should reach this node.
+        peer_interface: Option<String> as Maybe<Text>, "peer-interface", "peer-interface", "";
+
+        /// The longest that a node whose command has ended keeps serving peers that still read.
+        peer_linger: Duration as Period, "peer-linger", "peer-linger", "60s";
+    }
+
     "Metadata" {
         /// How long attributes are trusted; 0 checks at every open, -1 is forever.
         metadata_cache_ttl: Duration as Ttl, "metadata-cache-ttl-secs", "metadata-cache.ttl-secs", "0",

@@ -106,7 +106,7 @@ impl Storage {
     pub(crate) fn describe_survival(&self) -> String {
         let fate = match self.kind {
             TierKind::Memory => "is in memory: it survives the daemon's death, but not a reboot",
-            TierKind::Ssd => "survives the daemon's death and, once synced, a reboot",
+            TierKind::Ssd | TierKind::BurstBuffer => "survives the daemon's death and, once synced, a reboot",
         };
         format!(
             "writes wait in {} until they drain. That {fate}; the job's end only if this site keeps it",
