@@ -15,6 +15,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 
 import reading
+import replacing
 import writing
 from clients import PEERS
 from lab import FULL, QUICK, Lab
@@ -22,7 +23,7 @@ from rows import HEADER, number
 from testbed import is_isolated
 
 REPOSITORY = Path(__file__).resolve().parent.parent
-NAMES = reading.NAMES + writing.NAMES
+NAMES = reading.NAMES + writing.NAMES + replacing.NAMES
 
 
 def main() -> None:
@@ -46,7 +47,7 @@ def main() -> None:
     lab = Lab(binary, QUICK if options.quick else FULL, peers, options.only, shlex.split(options.options))
     print(HEADER, flush=True)
     every_figure = []
-    for row in itertools.chain(reading.rows(lab), writing.rows(lab)):
+    for row in itertools.chain(reading.rows(lab), writing.rows(lab), replacing.rows(lab)):
         print(row, flush=True)
         figures = ", ".join(f"{name} {number(figure)}" for name, figure in row.figures.items())
         every_figure.append(f"- {row.name}: {figures}")

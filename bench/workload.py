@@ -131,6 +131,20 @@ def unpack(archive: str, seconds_max: float) -> None:
         sys.exit("tar failed")
 
 
+def program(*command: str) -> None:
+    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+
+
+def look_at_names(count: int, step: int) -> None:
+    """Lists a tree of `count` files, and looks up one in each `step`."""
+    for parent, _, names in os.walk("."):
+        count -= len(names)
+        for name in names[::step]:
+            os.stat(os.path.join(parent, name))
+    if count:
+        sys.exit(f"{count} names are missing")
+
+
 def remove(path: str) -> None:
     os.remove(path)
 

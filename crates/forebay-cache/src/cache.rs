@@ -71,7 +71,8 @@ impl CachedFile {
 pub struct Cache {
     pool: Arc<Pool>,
     source: Box<dyn BlockSource>,
-    options: CacheOptions,
+    filter: Option<Arc<PathFilter>>,
+    whole_files: AtomicBool,
     hit_bytes: AtomicU64,
     miss_bytes: AtomicU64,
 }
@@ -79,7 +80,20 @@ pub struct Cache {
 impl Cache {
     /// A cache of `source` that keeps its blocks in `pool`.
     pub fn new(pool: Arc<Pool>, source: impl BlockSource, options: CacheOptions) -> Arc<Self> {
-        Arc::new(Self { pool, source: Box::new(source), options, hit_bytes: 0.into(), miss_bytes: 0.into() })
+        let (filter, whole_files) = (options.filter, options.whole_files.into());
+        Arc::new(Self {
+            pool,
+            source: Box::new(source),
+            filter,
+            whole_files,
+            hit_bytes: 0.into(),
+            miss_bytes: 0.into(),
+        })
+    }
+
+    /// Changes [`CacheOptions::whole_files`].
+    pub fn set_whole_files(&self, is_on: bool) {
+        self.whole_files.store(is_on, Relaxed);
     }
 
     /// Where the blocks are kept.
@@ -107,7 +121,7 @@ impl Cache {
 
     /// Whether the tier should keep the file at `path`.
     pub fn admits(&self, path: &Path) -> bool {
-        self.pool.tier().is_some() && self.options.filter.as_ref().is_none_or(|filter| filter(path))
+        self.pool.tier().is_some() && self.filter.as_ref().is_none_or(|filter| filter(path))
     }
 
     /// Records that a version which this job made, by writing or renaming, has the bytes of `content`. Blocks.
@@ -232,7 +246,8 @@ impl Cache {
 
     fn fill_behind(self: &Arc<Self>, file: &Arc<CachedFile>) {
         let fits = || self.pool.tier().is_some_and(|tier| file.attr.size < tier.usage().capacity_bytes);
-        if self.options.whole_files && file.attr.size > BLOCK_BYTES && fits() && !file.filling.swap(true, Relaxed) {
+        if self.whole_files.load(Relaxed) && file.attr.size > BLOCK_BYTES && fits() && !file.filling.swap(true, Relaxed)
+        {
             let (cache, file) = (self.clone(), file.clone());
             // A failure shows when a reader gets there.
             tokio::spawn(async move { cache.fill_for(&file, Need::Perhaps, |_| ()).await });

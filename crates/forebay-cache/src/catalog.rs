@@ -21,7 +21,7 @@ use self::records::{Moment, Record, Records};
 use crate::Hearsay;
 
 /// Records past this much spill to the tier.
-const RESIDENT_BYTES_MAX: usize = 64 << 20;
+const RESIDENT_BYTES_MAX: usize = 32 << 20;
 /// A directory is listed once this many of its names have been asked for one by one, and again at each multiple
 /// of four, each time up to so many names for each.
 const MISSES_BEFORE_LISTING: u32 = 4;
@@ -52,7 +52,7 @@ pub struct Known {
 /// The metadata of one origin.
 pub struct Catalog {
     origin: Arc<dyn Origin>,
-    options: CatalogOptions,
+    options: Mutex<CatalogOptions>,
     records: Mutex<Records>,
     /// One listing of a directory runs at a time, and those who wait for it may then need none.
     listing: Mutex<HashMap<PathBuf, Weak<tokio::sync::Mutex<()>>>>,
@@ -74,7 +74,7 @@ impl Catalog {
     pub fn new(origin: Arc<dyn Origin>, tier: Option<Arc<dyn Tier>>, options: CatalogOptions) -> Arc<Self> {
         let records = Mutex::new(Records::new(Pages::new(RESIDENT_BYTES_MAX, tier), options.bytes_max));
         let (listing, misses, hearsay) = Default::default();
-        Arc::new(Self { origin, options, records, listing, misses, hearsay })
+        Arc::new(Self { origin, options: Mutex::new(options), records, listing, misses, hearsay })
     }
 
     /// From now on, asks `hearsay` before the origin wherever a remembered answer would do.
@@ -84,12 +84,18 @@ impl Catalog {
 
     /// How long answers are trusted.
     pub fn options(&self) -> CatalogOptions {
-        self.options
+        *self.options.lock()
+    }
+
+    /// Changes that, for what is remembered already too.
+    pub fn set_options(&self, options: CatalogOptions) {
+        *self.options.lock() = options;
+        self.records.lock().bytes_max = options.bytes_max;
     }
 
     /// What is at `path`, as recently as the options demand. `expected` is what it was last seen to be.
     pub async fn stat(self: &Arc<Self>, path: &Path, expected: Option<Kind>) -> Result<Known> {
-        if self.options.ttl.is_zero() && self.options.negative_ttl.is_zero() {
+        if self.options().ttl.is_zero() && self.options().negative_ttl.is_zero() {
             return Ok(Known { attr: self.ask(path, expected).await?, trust: Duration::ZERO });
         }
         if let Some(known) = self.recall(path) {
@@ -138,7 +144,7 @@ impl Catalog {
     /// The names in a directory, as recently as the options demand.
     pub async fn list(self: &Arc<Self>, directory: &Path) -> Result<Listing> {
         loop {
-            if let Some(listing) = self.list_within(directory, self.options.ttl, usize::MAX).await? {
+            if let Some(listing) = self.list_within(directory, self.options().ttl, usize::MAX).await? {
                 return Ok(listing);
             }
         }
@@ -192,9 +198,9 @@ impl Catalog {
 
     fn ttl_of(&self, attr: Option<&Attr>) -> Duration {
         match attr {
-            Some(attr) if attr.is_settled() => self.options.ttl,
+            Some(attr) if attr.is_settled() => self.options().ttl,
             Some(_) => Duration::ZERO,
-            None => self.options.negative_ttl,
+            None => self.options().negative_ttl,
         }
     }
 
@@ -225,7 +231,7 @@ impl Catalog {
                 (self.clone(), directory.to_owned(), *count as usize * NAMES_LISTED_PER_MISS);
             tokio::spawn(async move {
                 let listed_before = catalog.records.lock().listed(&directory);
-                let lasts = catalog.options.ttl.max(catalog.options.negative_ttl);
+                let lasts = catalog.options().ttl.max(catalog.options().negative_ttl);
                 let listed = catalog.list_within(&directory, lasts, names_max).await;
                 if listed.is_ok_and(|listing| listing.is_some_and(|listing| Some(listing.since) != listed_before)) {
                     catalog.misses.lock().remove(&directory);
@@ -328,7 +334,7 @@ impl Listing {
     /// How much longer the attributes in this listing may be believed.
     pub fn trust(&self) -> Duration {
         let catalog = &self.watch.catalog;
-        catalog.options.ttl.saturating_sub(Duration::from_micros(catalog.records.lock().now() - self.since))
+        catalog.options().ttl.saturating_sub(Duration::from_micros(catalog.records.lock().now() - self.since))
     }
 
     /// Up to `count` entries whose names follow `after`, in byte order. None at the end.

@@ -19,7 +19,7 @@ const RECENT_ALIASES_MAX: usize = 1 << 18;
 /// Checked blocks in a tier, and buffers.
 pub struct Pool {
     tier: Option<Arc<dyn Tier>>,
-    policy: Policy,
+    policy: Mutex<Policy>,
     pub(crate) buffers: Buffers,
     patience: Mutex<Patience>,
     recent_aliases: Mutex<HashMap<ObjectId, ObjectId>>,
@@ -35,7 +35,18 @@ impl Pool {
     /// The tier must have been opened with the policy's ranking. With none, blocks pass through the buffers only.
     pub fn new(tier: Option<Arc<dyn Tier>>, policy: Policy, buffer_bytes: u64) -> Arc<Self> {
         let (patience, recent_aliases) = Default::default();
-        Arc::new(Self { tier, policy, buffers: Buffers::new(buffer_bytes), patience, recent_aliases })
+        Arc::new(Self {
+            tier,
+            policy: Mutex::new(policy),
+            buffers: Buffers::new(buffer_bytes),
+            patience,
+            recent_aliases,
+        })
+    }
+
+    /// Changes the policy to one with the same ranking, as `lru` and `epoch` have.
+    pub fn set_policy(&self, policy: Policy) {
+        *self.policy.lock() = policy;
     }
 
     /// The tier, if there is one.
@@ -54,7 +65,7 @@ impl Pool {
 
     pub(crate) fn store(&self, block: BlockId, bytes: &[u8], wanted: bool) -> bool {
         let Some(tier) = &self.tier else { return false };
-        if self.policy == Policy::Epoch {
+        if *self.policy.lock() == Policy::Epoch {
             let (leftovers_reused, mut patience) = (tier.leftovers_reused(), self.patience.lock());
             let blocks_since =
                 if leftovers_reused == patience.leftovers_reused { patience.blocks_since + 1 } else { 0 };
@@ -99,7 +110,8 @@ impl Pool {
     }
 
     fn displace(&self, wanted: bool) -> Displace {
-        match self.policy {
+        let policy = *self.policy.lock();
+        match policy {
             Policy::Epoch if self.patience.lock().blocks_since < LEFTOVER_PATIENCE_BLOCKS => Displace::Nothing,
             Policy::Epoch => Displace::Leftovers,
             _ if wanted => Displace::Anything,

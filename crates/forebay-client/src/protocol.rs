@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use forebay_config::Settings;
+use forebay_config::{Profile, Provenance, Settings};
 use serde::{Deserialize, Serialize};
 
 /// What a daemon is to serve.
@@ -14,6 +14,8 @@ pub struct Plan {
     pub mounts: Vec<MountPlan>,
     /// The options, which all of them share.
     pub settings: Settings,
+    /// Which of them a change of profile must leave alone.
+    pub provenance: Provenance,
 }
 
 /// Who sees a daemon's mounts, and for how long.
@@ -59,6 +61,8 @@ pub enum Request {
         /// Relative to the mount.
         path: OsString,
     },
+    /// Changes the profile of all the mounts.
+    SetProfile(Option<Profile>),
     /// Drains, unmounts and ends.
     Unmount,
 }

@@ -127,6 +127,28 @@ choices! {
         Off = "off",
     }
 
+    /// How gcsfuse talks to the store.
+    Protocol {
+        /// HTTP/1.1.
+        Http1 = "http1",
+        /// HTTP/2.
+        Http2 = "http2",
+        /// gRPC.
+        Grpc = "grpc",
+        /// HTTP with a client certificate.
+        HttpMtls = "httpmtls",
+    }
+
+    /// Whether gcsfuse lists a bucket as it mounts.
+    Prefetch {
+        /// It does not.
+        Disabled = "disabled",
+        /// Before the mount is ready.
+        Sync = "sync",
+        /// Behind it.
+        Async = "async",
+    }
+
     /// How log lines are written.
     LogFormat {
         /// For people.

@@ -10,10 +10,16 @@ use crate::spec::{Spec, Written};
 /// The options on a command line, in the order written. [`Options::resolve`] checks them and adds the other sources.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Options {
-    flags: Vec<(&'static str, OsString)>,
+    pub(crate) flags: Vec<(&'static str, OsString)>,
+    pub(crate) is_gcsfuse: bool,
 }
 
 impl Options {
+    /// The same options, with gcsfuse's defaults in place of Forebay's.
+    pub fn as_gcsfuse(self) -> Self {
+        Self { is_gcsfuse: true, ..self }
+    }
+
     pub(crate) fn written(&self) -> impl Iterator<Item = Written> {
         self.flags.iter().map(|(flag, text)| {
             let spec = Spec::named(flag);
@@ -30,6 +36,7 @@ fn argument(spec: &Spec) -> Arg {
     let argument = Arg::new(spec.flag)
         .help(help)
         .help_heading(spec.section)
+        .hide(spec.is_extra())
         .value_name(spec.placeholder)
         .value_parser(clap::value_parser!(OsString))
         .action(ArgAction::Append);
@@ -44,7 +51,7 @@ fn argument(spec: &Spec) -> Arg {
 
 impl Args for Options {
     fn augment_args(command: Command) -> Command {
-        command.args(Spec::all().map(argument))
+        command.args(Spec::known().map(argument))
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -61,7 +68,7 @@ impl FromArgMatches for Options {
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
         let mut found = Vec::new();
-        for spec in Spec::all() {
+        for spec in Spec::known() {
             let positions = matches.indices_of(spec.flag).into_iter().flatten();
             let texts = matches.get_many::<OsString>(spec.flag).into_iter().flatten();
             found.extend(positions.zip(texts).map(|(position, text)| (position, spec.flag, text)));

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::marker::PhantomData;
+use std::net::IpAddr;
 use std::num::IntErrorKind;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -9,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use serde_json::Value;
 
 use crate::error::quoted;
-use crate::units::{MIB, parse_duration, parse_instant, parse_size, show_duration, show_instant};
+use crate::units::{BUFFER_BYTES_MIN, MIB, parse_duration, parse_instant, parse_size, show_duration, show_instant};
 
 /// What relative values are relative to.
 pub(crate) struct Context {
@@ -247,7 +248,7 @@ kind!(CacheSize: Option<u64>, "SIZE", |text| match text.to_ascii_lowercase().as_
     _ => size_at_least(text, 1).map(Some),
 }, |bytes| *bytes);
 
-kind!(BufferSize: u64, "SIZE", |text| size_at_least(text, 16), |bytes| *bytes);
+kind!(BufferSize: u64, "SIZE", |text| size_at_least(text, BUFFER_BYTES_MIN / MIB), |bytes| *bytes);
 
 kind!(
     /// Written in MiB and kept in bytes.
@@ -266,6 +267,32 @@ kind!(LimitUnlessZero: Option<u32>, "N", |text| match text.parse::<u32>() {
     Ok(limit) => Ok((limit > 0).then_some(limit)),
     Err(_) => Err(format!("{} is not a whole number from 0 to {}", quoted(text), u32::MAX)),
 }, |limit| limit.unwrap_or(0));
+
+fn whole_within<N: std::str::FromStr + PartialOrd + std::fmt::Display>(
+    text: &str,
+    least: N,
+    most: N,
+) -> Result<N, String> {
+    let number = text.parse::<N>().ok().filter(|number| *number >= least);
+    number.ok_or_else(|| format!("{} is not a whole number from {least} to {most}", quoted(text)))
+}
+
+kind!(Count: u64, "N", |text| whole_within(text, 0, u64::MAX), |count| *count);
+
+kind!(Positive: u32, "N", |text| whole_within(text, 1, u32::MAX), |count| *count);
+
+kind!(Port: u16, "PORT", |text| whole_within(text, 0, u16::MAX), |port| *port);
+
+kind!(Address: IpAddr, "ADDRESS",
+    |text| text.parse().map_err(|_| format!("{} is not an IP address; write it like 0.0.0.0 or ::1", quoted(text))),
+    |address| address.to_string());
+
+kind!(List: String, "LIST", |text| Ok(text.into()), |list| list.as_str());
+
+kind!(Wait: Duration, "DURATION", |text| match parse_duration(text)? {
+    Duration::ZERO => Err("no request can be answered in no time; write it like 1500ms or 20s".into()),
+    wait => Ok(wait),
+}, |wait| show_duration(*wait));
 
 // The kernel keeps the last 32-bit ID for "none".
 kind!(Id: Option<u32>, "ID",

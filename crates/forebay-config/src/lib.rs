@@ -23,7 +23,9 @@
 
 mod choices;
 mod error;
+mod extras;
 mod flags;
+mod gcsfuse;
 mod kinds;
 mod manual;
 mod mount_list;
@@ -36,7 +38,8 @@ mod yaml;
 pub use choices::{Durability, LogFormat, LogSeverity, Policy, Profile, Tier};
 pub use error::{Error, Result};
 pub use flags::Options;
+pub use gcsfuse::GcsfuseLine;
 pub use manual::manual;
-pub use resolve::{Entry, Resolved, Source};
+pub use resolve::{Entry, Provenance, Resolved, Source};
 pub use table::Settings;
-pub use units::{parse_duration, parse_size};
+pub use units::{BUFFER_BYTES_MIN, parse_duration, parse_size};

@@ -1,12 +1,13 @@
 //! The table as the manual's page on options.
 
 use crate::choices::{HIGH_PERFORMANCE_MACHINES, Profile};
+use crate::extras::{OLDER, REFUSED, UNNEEDED};
 use crate::mount_list::{DROPPED, FOR_THE_KERNEL};
 use crate::spec::{Preset, Spec};
 
 /// The text of `docs/options.md`.
 pub fn manual() -> String {
-    [include_str!("manual.md").into(), options(), presets(), mount_lists()].concat()
+    [include_str!("manual.md").into(), options(), presets(), mount_lists(), extras()].concat()
 }
 
 fn code(text: &str) -> String {
@@ -38,7 +39,9 @@ fn options() -> String {
 
 fn presets() -> String {
     let profiles = Profile::ALL.iter().map(|profile| (Preset::Profile(*profile), code(profile.as_str())));
-    let columns: Vec<_> = profiles.chain([(Preset::HighPerformanceMachine, "machine".into())]).collect();
+    let machine = (Preset::HighPerformanceMachine, "machine".into());
+    let columns: Vec<_> =
+        [(Preset::Gcsfuse, "as gcsfuse".into())].into_iter().chain(profiles).chain([machine]).collect();
     let mut page = String::from("\n## Profiles and machine types\n\n");
     page += &row(["option".into(), "default".into()].into_iter().chain(columns.iter().map(|(_, name)| name.clone())));
     page += &format!("|---|---|{}\n", "---|".repeat(columns.len()));
@@ -63,5 +66,21 @@ fn mount_lists() -> String {
          `read_only=false` does.\n",
         code_list(FOR_THE_KERNEL),
         code_list(DROPPED)
+    )
+}
+
+fn extras() -> String {
+    let flags = |specs: &[Spec]| code_list(&specs.iter().map(|spec| spec.flag).collect::<Vec<_>>());
+    let refused: String = REFUSED.iter().map(|spec| format!("- `{}`: {}.\n", spec.flag, spec.doc)).collect();
+    format!(
+        "\n## The rest of gcsfuse's options\n\n\
+         These work as flags, YAML keys and `-o` items. See also [Coming from gcsfuse](gcsfuse.md).\n\n\
+         **Older names,** which set the TTL, the stat cache's size or the log's severity as they do in gcsfuse: {}.\n\n\
+         **Refused** when turned on:\n\n{refused}\
+         - `client-protocol=httpmtls`: Forebay presents no client certificate.\n\
+         - `create-empty-file` with `enable-streaming-writes=false`: no object is made before a close or sync.\n\n\
+         **Not needed.** Their values are checked, and one line names those that you gave: {}.\n",
+        flags(OLDER),
+        flags(UNNEEDED)
     )
 }

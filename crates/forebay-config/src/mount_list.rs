@@ -102,7 +102,8 @@ fn split(item: &[u8]) -> (&[u8], Option<&[u8]>) {
 }
 
 fn find(name: &str) -> Option<&'static Spec> {
-    Spec::by_flag(name).or_else(|| Spec::by_key(&name.replace(':', ".")))
+    let flag = Spec::by_flag(name).or_else(|| Spec::by_flag(&name.replace('-', "_")));
+    flag.or_else(|| Spec::by_key(&name.replace(':', ".")))
 }
 
 fn classify<'list>(mut item: &'list [u8], context: &Context) -> std::result::Result<Item<'list>, String> {
@@ -133,7 +134,7 @@ fn classify<'list>(mut item: &'list [u8], context: &Context) -> std::result::Res
             }
         };
     }
-    let ours = Spec::all()
+    let ours = Spec::known()
         .map(|spec| if name.contains(':') { spec.key.replace('.', ":") } else { spec.flag.replace('-', "_") });
     let others = FOR_THE_KERNEL.iter().chain(DROPPED).map(|word| word.trim_end_matches('=').to_string());
     let suggestion = nearest(&name, ours.chain(others).map(|word| (word.clone(), word)));

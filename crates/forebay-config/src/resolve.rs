@@ -1,15 +1,16 @@
 //! Gives each option the value of its strongest source.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::time::SystemTime;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::choices::HIGH_PERFORMANCE_MACHINES;
+use crate::choices::{HIGH_PERFORMANCE_MACHINES, Profile};
 use crate::error::{Error, Result};
+use crate::extras::{self, UNNEEDED};
 use crate::flags::Options;
 use crate::kinds::Context;
 use crate::spec::{Preset, Spec, Written};
@@ -58,7 +59,30 @@ pub struct Resolved {
     /// The values.
     pub settings: Settings,
     /// By field; one that is absent has its default.
-    sources: HashMap<&'static str, Source>,
+    pub(crate) sources: HashMap<&'static str, Source>,
+    /// What was written for the options that have no field, by flag.
+    pub(crate) extras: BTreeMap<&'static str, Written>,
+    pub(crate) is_gcsfuse: bool,
+}
+
+/// What it takes, beside the settings, to work them out again for another profile.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Provenance {
+    /// Of the options that presets give values to, those that the user wrote.
+    written: BTreeSet<String>,
+    is_gcsfuse: bool,
+}
+
+impl Provenance {
+    /// What `settings` would have been with this profile.
+    pub fn with_profile(&self, settings: &Settings, profile: Option<Profile>) -> Settings {
+        let settings = Settings { profile, ..settings.clone() };
+        let mut resolved = Resolved { settings, is_gcsfuse: self.is_gcsfuse, ..Resolved::default() };
+        let written = TABLE.iter().filter(|spec| self.written.contains(spec.flag));
+        resolved.sources.extend(written.map(|spec| (spec.field, Source::Flag)));
+        resolved.apply_presets();
+        resolved.settings
+    }
 }
 
 impl Resolved {
@@ -76,11 +100,35 @@ impl Resolved {
         Spec::by_flag(name).or_else(|| Spec::by_key(name)).map(|spec| self.source_of(spec))
     }
 
-    fn source_of(&self, spec: &Spec) -> Source {
+    /// The flags of the options that were given and have no effect, as they only tune gcsfuse.
+    pub fn unneeded(&self) -> Vec<&'static str> {
+        UNNEEDED.iter().map(|spec| spec.flag).filter(|flag| self.extras.contains_key(flag)).collect()
+    }
+
+    /// Takes the values for the type that this machine was found to be.
+    pub fn set_machine_type(&mut self, machine_type: String) {
+        self.settings.machine_type = Some(machine_type);
+        self.sources.insert(Spec::named("machine-type").field, Source::Machine);
+        self.apply_presets();
+    }
+
+    /// What a later change of profile must respect.
+    pub fn provenance(&self) -> Provenance {
+        let written = TABLE.iter().filter(|spec| !spec.presets.is_empty() && self.source_of(spec) > Source::Profile);
+        Provenance { written: written.map(|spec| spec.flag.into()).collect(), is_gcsfuse: self.is_gcsfuse }
+    }
+
+    pub(crate) fn source_of(&self, spec: &Spec) -> Source {
         self.sources.get(spec.field).copied().unwrap_or(Source::Default)
     }
 
-    fn set(&mut self, spec: &Spec, text: &OsStr, source: Source, context: &Context) -> std::result::Result<(), String> {
+    pub(crate) fn set(
+        &mut self,
+        spec: &Spec,
+        text: &OsStr,
+        source: Source,
+        context: &Context,
+    ) -> std::result::Result<(), String> {
         (spec.set)(&mut self.settings, text, context)?;
         self.sources.insert(spec.field, source);
         Ok(())
@@ -89,14 +137,28 @@ impl Resolved {
     /// Later values replace earlier ones. All are checked, so a mistake cannot hide behind a stronger source.
     fn apply<'a>(&mut self, values: impl IntoIterator<Item = &'a Written>, context: &Context) -> Result<()> {
         values.into_iter().try_for_each(|value| {
+            if value.spec.is_extra() {
+                self.extras.insert(value.spec.flag, value.clone());
+            }
             self.set(value.spec, &value.text, value.source, context)
                 .map_err(|problem| Error::new(&value.place, problem))
         })
     }
 
-    fn apply_preset(&mut self, preset: Preset, source: Source, context: &Context) {
-        for spec in TABLE {
-            if let Some(text) = spec.preset(preset).filter(|_| self.source_of(spec) < source) {
+    /// Gives each option that the user left alone the value of its strongest preset.
+    fn apply_presets(&mut self) {
+        let context = &Context { home: None, now: SystemTime::UNIX_EPOCH };
+        let Settings { profile, machine_type, disable_autoconfig, .. } = &self.settings;
+        let is_fast = machine_type.as_deref().is_some_and(|name| HIGH_PERFORMANCE_MACHINES.contains(&name));
+        let presets = [
+            (profile.map(Preset::Profile), Source::Profile),
+            ((is_fast && !disable_autoconfig).then_some(Preset::HighPerformanceMachine), Source::Machine),
+            (self.is_gcsfuse.then_some(Preset::Gcsfuse), Source::Default),
+        ];
+        for spec in TABLE.iter().filter(|spec| !spec.presets.is_empty()) {
+            if self.source_of(spec) == Source::Default {
+                let strongest = presets.iter().find_map(|(preset, source)| Some((spec.preset((*preset)?)?, *source)));
+                let (text, source) = strongest.unwrap_or((spec.default, Source::Default));
                 self.set(spec, text.as_ref(), source, context).expect("presets are valid");
             }
         }
@@ -126,7 +188,7 @@ impl Options {
         let mut given = unordered(from_env.collect(), &context)?;
         given.extend(mount_list::expand(self.written(), &context)?);
 
-        let mut resolved = Resolved::default();
+        let mut resolved = Resolved { is_gcsfuse: self.is_gcsfuse, ..Resolved::default() };
         resolved.apply(given.iter().filter(|value| value.spec.is_config_file()), &context)?;
         if let Some(path) = &resolved.settings.config_file {
             let from_file = unordered(yaml::read(path)?, &context)?;
@@ -137,12 +199,14 @@ impl Options {
         }
         resolved.apply(&given, &context)?;
 
-        if let Some(profile) = resolved.settings.profile {
-            resolved.apply_preset(Preset::Profile(profile), Source::Profile, &context);
+        for value in resolved.extras.values() {
+            if let Some(problem) = extras::refusal(value.spec, &value.text.to_string_lossy(), &context) {
+                return Err(Error::new(&value.place, problem));
+            }
         }
-        if resolved.settings.machine_type.as_deref().is_some_and(|name| HIGH_PERFORMANCE_MACHINES.contains(&name)) {
-            resolved.apply_preset(Preset::HighPerformanceMachine, Source::Machine, &context);
-        }
+        resolved.fold_older_options(&context)?;
+        resolved.apply_presets();
+        resolved.place_cache();
         let deadline = Spec::named("deadline");
         if let Some(end) = variable("SLURM_JOB_END_TIME").filter(|_| resolved.source_of(deadline) == Source::Default) {
             // The user did not write this, so a value that is no time only means that there is no deadline.
@@ -156,7 +220,7 @@ impl Options {
 fn unordered(values: Vec<Written>, context: &Context) -> Result<Vec<Written>> {
     let values = mount_list::expand(values, context)?;
     let mut first_values = HashMap::new();
-    for value in &values {
+    for value in values.iter().filter(|value| value.spec.is_mount_list() || !value.spec.is_list()) {
         let first = *first_values.entry(value.spec.field).or_insert(value);
         if (first.spec.flag, &first.text) != (value.spec.flag, &value.text) {
             return Err(Error::new(&value.place, format!("already set by {}; keep one of the two", first.place)));

@@ -5,7 +5,8 @@ use std::ffi::{OsStr, OsString};
 use serde_json::Value;
 
 use crate::choices::Profile;
-use crate::kinds::{Context, Kind, Mode, Switch};
+use crate::extras::{OLDER, REFUSED, UNNEEDED};
+use crate::kinds::{Context, Kind, List, Mode, Switch};
 use crate::resolve::Source;
 use crate::table::{SECOND_NAMES, Settings, TABLE};
 
@@ -26,11 +27,25 @@ pub(crate) struct Spec {
     pub show: fn(&Settings) -> Value,
 }
 
+impl PartialEq for Spec {
+    fn eq(&self, other: &Self) -> bool {
+        self.flag == other.flag
+    }
+}
+
+impl std::fmt::Debug for Spec {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(self.flag)
+    }
+}
+
 /// Something that gives values to the options that the user left alone.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Preset {
     Profile(Profile),
     HighPerformanceMachine,
+    /// The defaults under gcsfuse's name.
+    Gcsfuse,
 }
 
 impl Spec {
@@ -40,12 +55,17 @@ impl Spec {
         TABLE.iter().flat_map(with_second_names)
     }
 
+    /// Those, and the rest of gcsfuse's.
+    pub fn known() -> impl Iterator<Item = &'static Spec> {
+        Self::all().chain(OLDER).chain(REFUSED).chain(UNNEEDED)
+    }
+
     pub fn by_flag(flag: &str) -> Option<&'static Spec> {
-        Self::all().find(|spec| spec.flag == flag)
+        Self::known().find(|spec| spec.flag == flag)
     }
 
     pub fn by_key(key: &str) -> Option<&'static Spec> {
-        Self::all().find(|spec| spec.key == key)
+        Self::known().find(|spec| spec.key == key && !key.is_empty())
     }
 
     /// For names in our own source.
@@ -80,6 +100,15 @@ impl Spec {
         self.placeholder == Mode::PLACEHOLDER
     }
 
+    /// Whether it has no field in [`Settings`].
+    pub fn is_extra(&self) -> bool {
+        self.section.is_empty()
+    }
+
+    pub fn is_list(&self) -> bool {
+        self.placeholder == List::PLACEHOLDER
+    }
+
     pub fn is_mount_list(&self) -> bool {
         self.flag == "o"
     }
@@ -90,7 +119,7 @@ impl Spec {
 }
 
 /// A value that the user wrote, not yet checked.
-#[derive(Clone)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Written {
     pub spec: &'static Spec,
     pub text: OsString,

@@ -1,5 +1,6 @@
 //! The option table. To add an option, add a row, then run this crate's tests with `UPDATE_MANUAL=1`.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
@@ -12,6 +13,7 @@ const SERVING: Preset = Preset::Profile(Profile::AimlServing);
 const CHECKPOINTING: Preset = Preset::Profile(Profile::AimlCheckpointing);
 const BURST: Preset = Preset::Profile(Profile::BurstCheckpoint);
 const MACHINE: Preset = Preset::HighPerformanceMachine;
+const GCSFUSE: Preset = Preset::Gcsfuse;
 
 option_table! {
     "General" {
@@ -22,8 +24,12 @@ option_table! {
         #[serde(with = "path_bytes")]
         config_file: Option<PathBuf> as Maybe<LocalPath>, "config-file", "config-file", "";
 
-        /// A Google Cloud machine type. The high-performance ones get gcsfuse's values for them.
+        /// A Google Cloud machine type. The high-performance ones get gcsfuse's values for them. It is looked up for
+        /// a `gs://` origin on one of Google's machines.
         machine_type: Option<String> as Maybe<Text>, "machine-type", "machine-type", "";
+
+        /// Take no values from the machine type, and do not look it up. A profile stays on.
+        disable_autoconfig: bool as Switch, "disable-autoconfig", "disable-autoconfig", "false";
 
         /// Options with commas between them, as in fstab: any of these, or the kernel's (`allow_other`).
         fuse_options: Vec<String> as KernelOptions, "o", "file-system.fuse-options", "";
@@ -37,6 +43,10 @@ option_table! {
         #[serde(with = "path_bytes")]
         cache_dir: Option<PathBuf> as Maybe<LocalPath>, "cache-dir", "cache-dir", "";
 
+        /// Stands in for `--cache-dir` when that is not given. Writes pass through it even with the cache off.
+        #[serde(with = "path_bytes")]
+        temp_dir: Option<PathBuf> as Maybe<LocalPath>, "temp-dir", "file-system.temp-dir", "";
+
         /// The most that the cache holds, such as 200GiB; 0 turns it off. By default Forebay chooses.
         cache_size: Option<u64> as CacheSize, "cache-size", "cache-size", "";
 
@@ -46,7 +56,7 @@ option_table! {
         /// What a full cache gives up. `epoch` keeps what it has, which suits shuffled epochs.
         policy: Policy as Policy, "policy", "policy", "lru", TRAINING = "epoch";
 
-        /// Memory for blocks in flight, 16MiB at least.
+        /// Memory for blocks in flight, 16MiB at least. By default it is at most an eighth of what may be used.
         buffer_size: u64 as BufferSize, "buffer-size", "buffer-size", "96MiB";
 
         /// Fetch the whole file even when the first read is not at its start.
@@ -75,7 +85,7 @@ option_table! {
 
         /// The most objects that renaming a directory of a bucket may move; -1 is no limit.
         rename_dir_limit: Option<u64> as Limit, "rename-dir-limit", "file-system.rename-dir-limit", "-1",
-            CHECKPOINTING = "200000", MACHINE = "200000";
+            GCSFUSE = "0", CHECKPOINTING = "200000", MACHINE = "200000";
     }
 
     "Many nodes" {
@@ -92,12 +102,12 @@ option_table! {
     "Metadata" {
         /// How long attributes are trusted; 0 checks at every open, -1 is forever.
         metadata_cache_ttl: Duration as Ttl, "metadata-cache-ttl-secs", "metadata-cache.ttl-secs", "0",
-            TRAINING = "-1", SERVING = "-1", CHECKPOINTING = "-1", MACHINE = "-1";
+            GCSFUSE = "60", TRAINING = "-1", SERVING = "-1", CHECKPOINTING = "-1", MACHINE = "-1";
 
         /// How long a name is remembered as missing; -1 is forever.
         metadata_cache_negative_ttl: Duration as Ttl,
             "metadata-cache-negative-ttl-secs", "metadata-cache.negative-ttl-secs", "0",
-            TRAINING = "0", SERVING = "0", CHECKPOINTING = "0", MACHINE = "0";
+            GCSFUSE = "5", TRAINING = "0", SERVING = "0", CHECKPOINTING = "0", MACHINE = "0";
 
         /// How much metadata is remembered, in MiB; -1 is no limit.
         stat_cache_max_size: Option<u64> as Mebibytes,
@@ -112,12 +122,16 @@ option_table! {
         /// How long the kernel keeps a directory's listing; -1 is forever.
         kernel_list_cache_ttl: Duration as Ttl,
             "kernel-list-cache-ttl-secs", "file-system.kernel-list-cache-ttl-secs", "0", SERVING = "-1";
+
+        /// Ask the origin at every open, whatever the TTL.
+        strong_consistency_on_open: bool as Switch,
+            "strong-consistency-on-open", "file-system.strong-consistency-on-open", "false";
     }
 
     "Files" {
         /// Show a bucket's prefixes as directories even when they have no object of their own.
         implicit_dirs: bool as Switch, "implicit-dirs", "implicit-dirs", "true",
-            TRAINING = "true", SERVING = "true", CHECKPOINTING = "true", MACHINE = "true";
+            GCSFUSE = "false", TRAINING = "true", SERVING = "true", CHECKPOINTING = "true", MACHINE = "true";
 
         /// Show only this directory, given relative to the origin.
         #[serde(with = "path_bytes")]
@@ -134,6 +148,15 @@ option_table! {
 
         /// The permissions of a bucket's directories.
         dir_mode: u32 as Mode, "dir-mode", "file-system.dir-mode", "0755";
+
+        /// Keep each file's own permissions in its object. Otherwise the two modes above hold for all.
+        keep_modes: bool as Switch, "keep-modes", "file-system.keep-modes", "true", GCSFUSE = "false";
+
+        /// GCS: store a symlink's target as its content too. Otherwise its object is empty.
+        enable_standard_symlinks: bool as Switch, "enable-standard-symlinks", "enable-standard-symlinks", "true";
+
+        /// GCS: use the folders of a hierarchical bucket. Otherwise every bucket is treated as flat.
+        enable_hns: bool as Switch, "enable-hns", "enable-hns", "true";
     }
 
     "Logging" {
@@ -145,7 +168,21 @@ option_table! {
         log_severity: LogSeverity as LogSeverity, "log-severity", "logging.severity", "info";
 
         /// How log lines are written.
-        log_format: LogFormat as LogFormat, "log-format", "logging.format", "text";
+        log_format: LogFormat as LogFormat, "log-format", "logging.format", "text", GCSFUSE = "json";
+
+        /// The size in MiB at which the log file is renamed to `FILE.1` and begun again.
+        log_rotate_max_file_size: u32 as Positive,
+            "log-rotate-max-file-size-mb", "logging.log-rotate.max-file-size-mb", "512";
+
+        /// How many such older files are kept; 0 is all.
+        log_rotate_backup_file_count: Option<u32> as LimitUnlessZero,
+            "log-rotate-backup-file-count", "logging.log-rotate.backup-file-count", "10";
+
+        /// Serve Prometheus metrics at `/metrics` on this port; 0 is off.
+        prometheus_port: u16 as Port, "prometheus-port", "metrics.prometheus-port", "0";
+
+        /// The address that they are served on; 0.0.0.0 lets other machines in.
+        prometheus_address: IpAddr as Address, "prometheus-address", "metrics.prometheus-address", "127.0.0.1";
     }
 
     "Object stores" {
@@ -179,6 +216,18 @@ option_table! {
 
         /// How much longer each wait is than the last.
         retry_multiplier: f64 as Multiplier, "retry-multiplier", "gcs-retries.multiplier", "2";
+
+        /// The silence after which a request is sent again, until the store's usual latency is known.
+        read_stall_initial_timeout: Duration as Wait,
+            "read-stall-initial-req-timeout", "gcs-retries.read-stall.initial-req-timeout", "20s";
+
+        /// The least that this timeout adapts to.
+        read_stall_min_timeout: Duration as Wait,
+            "read-stall-min-req-timeout", "gcs-retries.read-stall.min-req-timeout", "1500ms";
+
+        /// The most that it grows to.
+        read_stall_max_timeout: Duration as Wait,
+            "read-stall-max-req-timeout", "gcs-retries.read-stall.max-req-timeout", "20m";
 
         /// The longest that one request may take; 0s is no limit.
         http_client_timeout: Option<Duration> as Timeout,

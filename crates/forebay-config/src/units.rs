@@ -5,6 +5,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use crate::error::quoted;
 
 pub(crate) const MIB: u64 = 1 << 20;
+/// The least that `--buffer-size` may be.
+pub const BUFFER_BYTES_MIN: u64 = 16 * MIB;
 
 /// Reads a size such as `200GiB`, `1.5T` or `500MB` as bytes. `GiB`, `Gi` and `G` are powers of 1024, `GB` of 1000.
 pub fn parse_size(text: &str) -> Result<u64, String> {

@@ -136,7 +136,7 @@ impl Reader<'_> {
             let section = format!("{key}.");
             if let Some(spec) = Spec::by_key(&key) {
                 self.option(spec)?;
-            } else if Spec::all().any(|spec| spec.key.starts_with(&section)) {
+            } else if Spec::known().any(|spec| spec.key.starts_with(&section)) {
                 match self.next()? {
                     Node::Mapping => self.mapping(&section)?,
                     Node::Scalar(scalar) if scalar.is_null() => {}
@@ -153,7 +153,7 @@ impl Reader<'_> {
         let mut scalars = Vec::new();
         match self.next()? {
             Node::Scalar(scalar) => scalars.push(scalar),
-            Node::Sequence if spec.is_mount_list() => loop {
+            Node::Sequence if spec.is_list() => loop {
                 match self.next()? {
                     Node::Scalar(scalar) => scalars.push(scalar),
                     Node::End => break,
@@ -173,8 +173,9 @@ impl Reader<'_> {
 /// A key is often the flag's name, or the right name in the wrong section.
 fn nearest_key(key: &str, name: &str) -> Option<&'static str> {
     let leaf = |spec: &Spec| spec.key.rsplit('.').next().unwrap_or_default();
-    let misplaced = Spec::all().find(|spec| [spec.flag, leaf(spec)].contains(&name)).map(|spec| spec.key);
-    let keys = Spec::all().flat_map(|spec| {
+    let with_keys = || Spec::known().filter(|spec| !spec.key.is_empty());
+    let misplaced = with_keys().find(|spec| [spec.flag, leaf(spec)].contains(&name)).map(|spec| spec.key);
+    let keys = with_keys().flat_map(|spec| {
         let section = spec.key.split('.').next().unwrap_or_default();
         [(spec.key, spec.key), (spec.flag, spec.key), (section, section)]
     });

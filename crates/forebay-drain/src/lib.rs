@@ -111,6 +111,8 @@ pub struct Drain {
     mirror: Arc<dyn Mirror>,
     tier: Arc<dyn Tier>,
     options: Options,
+    /// [`Options::rename_objects_max`], as it is now.
+    rename_limit: Mutex<Option<u64>>,
     /// Names this drain's objects in the mirror.
     instance: ObjectId,
     core: Mutex<Core>,
@@ -144,6 +146,7 @@ impl Drain {
             origin,
             mirror,
             tier,
+            rename_limit: Mutex::new(options.rename_objects_max),
             options,
             instance: ObjectId::unique(),
             core,

@@ -54,7 +54,8 @@ impl Fs {
         match &self.options.writing {
             Writing::Refused => return Err(Errno::ROFS),
             Writing::Drained(drain) if uid.or(gid).is_none() && !is_special => {
-                let change = Alteration { mode: change.mode.filter(|mode| *mode != shown.mode), ..change };
+                let is_kept = attr.ownership.is_some() || !self.options.owners.fixed_modes;
+                let change = Alteration { mode: change.mode.filter(|mode| is_kept && *mode != shown.mode), ..change };
                 self.check_alteration(id, &attr, change, handle).await?;
                 self.alter_drained(drain, id, attr, change, caller).await?;
             }

@@ -59,7 +59,7 @@ impl Fs {
         let _alone = if moves_tree { Some(self.tree.write().await) } else { None };
         let _shared = if moves_tree { None } else { Some(self.tree.read().await) };
         let (from, to) = (self.prepare_name(from.0, from.1).await?.0, self.prepare_name(to.0, to.1).await?.0);
-        self.told(&to, self.origin.check_name(&to))?;
+        self.told(&to, self.origin.check_name(&to).and(self.origin.check_rename(&from, &to)))?;
         let is_plain = (flags - RenameFlags::NOREPLACE).is_empty() && !self.is_linked(&from) && !self.is_linked(&to);
         match self.drain() {
             Some(drain) if is_plain => self.rename_drained(drain, &from, &to).await?,

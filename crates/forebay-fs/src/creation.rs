@@ -154,6 +154,7 @@ impl Fs {
         });
         let mode = match new.kind {
             Kind::Symlink => None,
+            _ if ownership.is_none() && self.options.owners.fixed_modes => None,
             // A bucket's files look alike, unless a program says otherwise or makes one to be run.
             _ if ownership.is_none() => {
                 Some(new.mode & 0o777).filter(|mode| new.kind == Kind::File && mode & 0o111 != 0)

@@ -13,16 +13,14 @@ use forebay_origin::{Entry, Error};
 use rustix::fs::Access;
 
 use crate::names::Found;
-use crate::nodes::Node;
-use crate::{Errno, Fs, Handle, Kind, Lookup, NodeId, Opened, Result};
+use crate::nodes::{Node, UNOPENED_MAX};
+use crate::{Errno, Fs, Handle, Kind, Lookup, NodeId, Opened, Result, Stale};
 
 const BATCH_NAMES: usize = 1024;
 /// `ls -l` reads a whole directory and then asks about each name. For this long, the listing answers; an open still
 /// checks. A directory of more than a batch takes longer to go through.
 const STAT_GRACE: Duration = Duration::from_secs(1);
 const LARGE_STAT_GRACE: Duration = Duration::from_secs(10);
-/// Past this many nodes, listings give names alone, so that a walk of a huge tree does not fill memory.
-const LISTED_NODES_MAX: usize = 200_000;
 
 /// One name of a directory.
 #[derive(Clone, Copy, Debug)]
@@ -117,7 +115,7 @@ impl Fs {
     /// Opens a directory. `ESTALE` if it is gone, upon which the kernel looks its name up again.
     pub async fn open_directory(&self, node: NodeId) -> Result<Opened> {
         self.access(node, Access::READ_OK).await?;
-        let (handle, ttl) = (self.new_handle(), self.options.kernel_list_ttl);
+        let (handle, ttl) = (self.new_handle(), *self.kernel_list_ttl.lock());
         let mut nodes = self.nodes.lock();
         let listed = &mut nodes.get(node)?.listed;
         let keep_cache = listed.is_some_and(|listed| listed.elapsed() < ttl);
@@ -166,7 +164,8 @@ impl Fs {
                 let is_same = |node: &Node| {
                     node.attr.version == attr.version && node.attr.kind == attr.kind && node.live().is_none()
                 };
-                (nodes.at(&path).map(|(id, node)| (id, is_same(node))), nodes.len() < LISTED_NODES_MAX)
+                // In a full table, listings give names alone.
+                (nodes.at(&path).map(|(id, node)| (id, is_same(node))), nodes.len() < UNOPENED_MAX)
             };
             // A listing may be older than the lookup that found another version, so it replaces no node.
             let is_plain = is_current && attr.is_settled() && !cursor.overlay.names.contains_key(name);
@@ -192,6 +191,19 @@ impl Fs {
     pub fn close_directory(&self, handle: Handle) {
         let closed = self.directories.lock().remove(&handle);
         drop(closed);
+    }
+
+    /// Changes how long the kernel may keep a directory's listing.
+    pub fn set_kernel_list_ttl(&self, ttl: Duration) {
+        *self.kernel_list_ttl.lock() = ttl;
+    }
+
+    /// Has the kernel ask again about every name and listing. The future ends once it knows.
+    pub fn doubt_all(&self) -> impl Future<Output = ()> + use<> {
+        let (known, told) = tokio::sync::oneshot::channel();
+        let stale = self.nodes.lock().doubt_all();
+        stale.into_iter().chain([Stale::Content(NodeId::ROOT, known)]).for_each(|stale| drop(self.stale.send(stale)));
+        async { told.await.unwrap_or(()) }
     }
 
     /// Fails unless the job sees nothing in a directory.

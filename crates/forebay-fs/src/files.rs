@@ -64,7 +64,9 @@ pub(crate) fn writes(flags: OFlags) -> bool {
 impl Fs {
     /// Whether an open has nothing to check or to record, so that the kernel need not report it.
     pub fn skips_opens(&self) -> bool {
-        matches!(self.options.writing, Writing::Refused) && self.catalog.options().ttl == Duration::MAX
+        matches!(self.options.writing, Writing::Refused)
+            && self.catalog.options().ttl == Duration::MAX
+            && !self.options.checks_opens
     }
 
     /// Opens a file. `ESTALE` if it has been replaced, upon which the kernel looks its name up again.
@@ -74,8 +76,8 @@ impl Fs {
         if writes(flags) {
             return self.open_to_write(id, flags, caller, is_unchecked).await;
         }
-        if is_unchecked {
-            self.check_version(id, false).await?;
+        if is_unchecked || self.options.checks_opens {
+            self.check_version(id, self.options.checks_opens).await?;
         }
         if !is_readable {
             self.access(id, Access::READ_OK).await?;

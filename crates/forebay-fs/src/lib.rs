@@ -85,6 +85,10 @@ pub struct Options {
     pub kernel_checks_permissions: bool,
     /// How long the kernel may keep a directory's listing.
     pub kernel_list_ttl: Duration,
+    /// Whether every open asks the origin, whatever the TTL.
+    pub checks_opens: bool,
+    /// The most files that the kernel may remember, with their pages, once they have been opened and closed.
+    pub opened_files_max: Option<usize>,
     /// An attribute that every file has, and the start of its value; the file's path follows.
     pub address: Option<(OsString, Vec<u8>)>,
 }
@@ -107,6 +111,8 @@ pub struct Fs {
     catalog: Arc<Catalog>,
     sweeper: Arc<Sweeper>,
     options: Options,
+    /// [`Options::kernel_list_ttl`], as it is now.
+    kernel_list_ttl: Mutex<Duration>,
     nodes: Mutex<Nodes>,
     /// Held alone to rename a directory, and shared by each change that goes by a path.
     tree: RwLock<()>,
@@ -127,8 +133,10 @@ impl Fs {
         options: Options,
     ) -> forebay_origin::Result<(Arc<Self>, mpsc::UnboundedReceiver<Stale>)> {
         let (stale, corrections) = mpsc::unbounded_channel();
+        let root = origin.stat("".as_ref(), Some(Kind::Directory)).await?;
         let fs = Self {
-            nodes: Mutex::new(Nodes::new(origin.stat("".as_ref(), Some(Kind::Directory)).await?)),
+            nodes: Mutex::new(Nodes::new(root, options.opened_files_max)),
+            kernel_list_ttl: Mutex::new(options.kernel_list_ttl),
             sweeper: Sweeper::new(cache.clone(), catalog.clone()),
             origin,
             cache,

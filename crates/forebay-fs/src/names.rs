@@ -197,6 +197,7 @@ impl Fs {
     /// Gives the kernel a reference to the node for what was found at `path`.
     pub(crate) fn enter(&self, path: &Path, found: Found, trust: Duration, then: impl FnOnce(&mut Node)) -> Lookup {
         let mut nodes = self.nodes.lock();
+        nodes.excess().into_iter().for_each(|name| drop(self.stale.send(name)));
         let id = nodes.refer(path, &found.attr, |node| self.is_same(node, &found));
         let Ok(node) = nodes.get(id) else { return Lookup { stat: None, trust: Duration::ZERO } };
         if let Some(draft) = found.draft {

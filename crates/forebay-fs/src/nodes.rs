@@ -1,5 +1,7 @@
 //! The nodes that the kernel knows, and the paths that lead to them.
 
+mod shedding;
+
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -12,6 +14,8 @@ use forebay_cache::CachedFile;
 use forebay_drain::{Draft, Standing};
 use forebay_origin::{Attr, Kind};
 
+use self::shedding::Bounds;
+pub(crate) use self::shedding::UNOPENED_MAX;
 use crate::creation::Rules;
 use crate::{Errno, Result};
 
@@ -122,10 +126,12 @@ impl Node {
 }
 
 pub(crate) struct Nodes {
-    by_id: HashMap<NodeId, Node>,
+    /// Boxed, since a table is often half empty.
+    by_id: HashMap<NodeId, Box<Node>>,
     by_path: BTreeMap<Key, NodeId>,
     /// The files that have several names, by their inode at the origin.
     by_inode: HashMap<u64, NodeId>,
+    bounds: Bounds,
     pub was_used: bool,
 }
 
@@ -134,9 +140,9 @@ fn shared_inode(attr: &Attr) -> Option<u64> {
 }
 
 impl Nodes {
-    pub fn new(root: Attr) -> Self {
-        let mut nodes =
-            Self { by_id: HashMap::new(), by_path: BTreeMap::new(), by_inode: HashMap::new(), was_used: false };
+    pub fn new(root: Attr, opened_max: Option<usize>) -> Self {
+        let (by_id, by_path, by_inode) = Default::default();
+        let mut nodes = Self { by_id, by_path, by_inode, bounds: Bounds::new(opened_max), was_used: false };
         nodes.insert(NodeId::ROOT, Path::new(""), root);
         nodes
     }
@@ -147,7 +153,7 @@ impl Nodes {
 
     pub fn get(&mut self, id: NodeId) -> Result<&mut Node> {
         self.catch_up(id);
-        self.by_id.get_mut(&id).ok_or(Errno::STALE)
+        self.by_id.get_mut(&id).map(Box::as_mut).ok_or(Errno::STALE)
     }
 
     pub fn at(&mut self, path: &Path) -> Option<(NodeId, &mut Node)> {
@@ -236,7 +242,7 @@ impl Nodes {
         self.at(path);
         let by_inode = attr.ownership.and_then(|ownership| self.by_inode.get(&ownership.inode));
         let mut candidates = self.by_path.get(path.as_os_str()).into_iter().chain(by_inode).copied();
-        let Some(id) = candidates.find(|id| self.by_id.get(id).is_some_and(&is_same)) else {
+        let Some(id) = candidates.find(|id| self.by_id.get(id).is_some_and(|node| is_same(node))) else {
             self.unname(path);
             let mut id = NodeId::natural(path, attr);
             while self.by_id.contains_key(&id) {
@@ -256,6 +262,7 @@ impl Nodes {
         if node.references == 0
             && let Some(node) = self.by_id.remove(&id)
         {
+            self.bounds.note_shrinking(self.by_id.len());
             for key in node.other_keys.iter().chain([&node.key]) {
                 if self.by_path.get(key) == Some(&id) {
                     self.by_path.remove(key);
@@ -301,6 +308,6 @@ impl Nodes {
         self.by_inode.extend(shared_inode(&attr).map(|inode| (inode, id)));
         let (other_keys, file, listed, pages_doubtful, readable, opens, edit) = Default::default();
         let node = Node { key, other_keys, references: 1, attr, file, listed, pages_doubtful, readable, opens, edit };
-        self.by_id.insert(id, node);
+        self.by_id.insert(id, Box::new(node));
     }
 }

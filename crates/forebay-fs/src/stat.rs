@@ -20,11 +20,13 @@ pub struct Owners {
     pub directory_mode: u16,
     /// Shows a directory origin's files as theirs too. In a user namespace, other owners do not exist.
     pub for_all: bool,
+    /// Whether those permissions hold for all of a bucket, whatever its objects say and `chmod` asks.
+    pub fixed_modes: bool,
 }
 
 impl Default for Owners {
     fn default() -> Self {
-        Self { uid: 0, gid: 0, file_mode: 0o644, directory_mode: 0o755, for_all: false }
+        Self { uid: 0, gid: 0, file_mode: 0o644, directory_mode: 0o755, for_all: false, fixed_modes: false }
     }
 }
 
@@ -64,7 +66,8 @@ impl Owners {
             Kind::Symlink => 0o777,
             _ => self.file_mode,
         };
-        let (mode, links) = (attr.mode.unwrap_or(mode), attr.ownership.map_or(1, |ownership| ownership.links));
+        let own_mode = attr.mode.filter(|_| attr.ownership.is_some() || !self.fixed_modes);
+        let (mode, links) = (own_mode.unwrap_or(mode), attr.ownership.map_or(1, |ownership| ownership.links));
         let (accessed, device) = attr.ownership.map_or((attr.modified, 0), |it| (it.accessed, it.device));
         let real = attr.ownership.filter(|_| !self.for_all);
         let (uid, gid) = real.map_or((self.uid, self.gid), |ownership| (ownership.uid, ownership.gid));

@@ -222,6 +222,10 @@ impl Daemon {
             Request::Sync { mount, path } => {
                 self.drain(self.volume(mount)?, path.as_ref(), Reach::Open, SYNC_PATIENCE, Some(client))?
             }
+            Request::SetProfile(profile) => {
+                let remarks = self.runtime.block_on(self.running()?.node.set_profile(profile))?;
+                remarks.into_iter().try_for_each(|remark| client.send(&Reply::Notice(remark), &[]))?;
+            }
             Request::Unmount if self.purpose() == Some(Purpose::Run) => {
                 bail!("that is a mount of `forebay run`, which goes when its command ends")
             }

@@ -3,7 +3,9 @@
 mod daemon;
 mod logging;
 pub mod machine;
+mod metrics;
 mod node;
+mod profile;
 mod recover;
 mod storage;
 mod volume;

@@ -6,9 +6,14 @@ use std::sync::Arc;
 use anyhow::Result;
 use forebay_cache::Pool;
 use forebay_client::{ADDRESS_ATTRIBUTE, Address, Plan, Purpose, Status};
+use forebay_config::Settings;
 use forebay_fs::Owners;
+use parking_lot::Mutex;
 
-use crate::{Storage, Volume, machine, open_origin, storage};
+use crate::{Storage, Volume, machine, metrics, open_origin, storage};
+
+/// A file that has been read takes about 700 bytes while the kernel remembers it, so they get a twelfth of memory.
+const MEMORY_BYTES_PER_OPENED_FILE: u64 = 8 << 10;
 
 /// What one daemon serves.
 pub struct Node {
@@ -18,6 +23,8 @@ pub struct Node {
     pub storage: Option<Storage>,
     /// One for each mount of the plan.
     pub volumes: Vec<Arc<Volume>>,
+    /// The plan's settings, with the profile that is now in force.
+    pub(crate) current: Mutex<Settings>,
 }
 
 impl Node {
@@ -37,7 +44,8 @@ impl Node {
             let options = forebay_fs::Options { address, ..fs_options(&plan) };
             volumes.push(Arc::new(Volume::new(origin, settings, &pool, storage.as_ref(), options).await?));
         }
-        Ok(Self { plan, storage, volumes })
+        metrics::start(settings, &volumes, storage.as_ref().map(|storage| storage.tier.clone())).await?;
+        Ok(Self { current: Mutex::new(settings.clone()), plan, storage, volumes })
     }
 
     /// The state of each volume, but for where it is mounted.
@@ -46,7 +54,7 @@ impl Node {
         let usage = storage.map(|storage| storage.tier.usage()).unwrap_or_default();
         let status = |volume: &Arc<Volume>| Status {
             pid: std::process::id(),
-            profile: settings.profile.map(|profile| profile.to_string()),
+            profile: self.current.lock().profile.map(|profile| profile.to_string()),
             durability: if settings.read_only { "read-only" } else { settings.durability.as_str() }.into(),
             tier: storage.map_or("none", |storage| storage.kind.as_str()).into(),
             cache_dir: storage.map(|storage| storage.directory.display().to_string()).unwrap_or_default(),
@@ -82,11 +90,14 @@ fn fs_options(plan: &Plan) -> forebay_fs::Options {
         file_mode: settings.file_mode as u16,
         directory_mode: settings.dir_mode as u16,
         for_all,
+        fixed_modes: !settings.keep_modes,
     };
     forebay_fs::Options {
         owners,
         kernel_checks_permissions: Node::kernel_checks_permissions(plan),
         kernel_list_ttl: settings.kernel_list_cache_ttl,
+        checks_opens: settings.strong_consistency_on_open,
+        opened_files_max: (machine::memory_bytes() / MEMORY_BYTES_PER_OPENED_FILE).try_into().ok(),
         ..Default::default()
     }
 }

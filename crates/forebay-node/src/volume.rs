@@ -50,7 +50,12 @@ pub async fn open_origin(text: &OsStr, settings: &Settings) -> Result<(Location,
         billing_project: settings.billing_project.clone(),
         app_name: settings.app_name.clone(),
         implicit_dirs: settings.implicit_dirs,
-        confirm_listings: settings.metadata_cache_ttl != std::time::Duration::MAX,
+        confirm_listings: confirms_listings(settings),
+        uses_folders: settings.enable_hns,
+        standard_symlinks: settings.enable_standard_symlinks,
+        stall_timeout_initial: settings.read_stall_initial_timeout,
+        stall_timeout_min: settings.read_stall_min_timeout,
+        stall_timeout_max: settings.read_stall_max_timeout,
         retry_attempts: settings.max_retry_attempts.and_then(NonZeroU32::new),
         retry_sleep_max: settings.max_retry_sleep,
         retry_multiplier: settings.retry_multiplier,
@@ -73,12 +78,8 @@ impl Volume {
         options: forebay_fs::Options,
     ) -> Result<Self> {
         let cache = Cache::new(pool.clone(), origin.clone(), cache_options(&location, settings)?);
-        let catalog_options = CatalogOptions {
-            ttl: settings.metadata_cache_ttl,
-            negative_ttl: settings.metadata_cache_negative_ttl,
-            bytes_max: settings.stat_cache_max_size,
-        };
-        let catalog = Catalog::new(origin.clone(), pool.tier().cloned(), catalog_options);
+        // Metadata spills even with the file cache off.
+        let catalog = Catalog::new(origin.clone(), storage.map(|it| it.tier.clone()), catalog_options(settings));
         let mirror = CacheMirror { origin: origin.clone(), cache: cache.clone(), catalog: catalog.clone() };
         let writing = writing::start(&location, &origin, mirror, settings, storage).await?;
         let options = forebay_fs::Options { writing, ..options };
@@ -117,6 +118,18 @@ impl Volume {
                 .collect(),
             ..Status::default()
         }
+    }
+}
+
+pub(crate) fn confirms_listings(settings: &Settings) -> bool {
+    settings.metadata_cache_ttl != std::time::Duration::MAX
+}
+
+pub(crate) fn catalog_options(settings: &Settings) -> CatalogOptions {
+    CatalogOptions {
+        ttl: settings.metadata_cache_ttl,
+        negative_ttl: settings.metadata_cache_negative_ttl,
+        bytes_max: settings.stat_cache_max_size,
     }
 }
 

@@ -12,6 +12,7 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
@@ -46,8 +47,9 @@ struct Tree {
     /// What all keys start with: nothing, or a name and a slash.
     root: String,
     identity: String,
-    implicit_dirs: bool,
-    confirm_listings: bool,
+    implicit_dirs: AtomicBool,
+    standard_symlinks: bool,
+    confirm_listings: AtomicBool,
     /// Directories have no time of their own, and tools reject 1970.
     opened: SystemTime,
 }
@@ -74,17 +76,16 @@ impl Bucket {
             };
             link.finish_opening();
             let at = service.custom_endpoint().map(|endpoint| format!(" at {endpoint}")).unwrap_or_default();
-            let (identity, implicit_dirs) = (format!("{location}{at}"), options.implicit_dirs);
-            let (root, opened) = (root.clone(), SystemTime::now());
             Ok(Self(Arc::new(Tree {
                 cloud,
                 service,
                 link,
-                root,
-                identity,
-                implicit_dirs,
-                confirm_listings: options.confirm_listings,
-                opened,
+                root: root.clone(),
+                identity: format!("{location}{at}"),
+                implicit_dirs: options.implicit_dirs.into(),
+                standard_symlinks: options.standard_symlinks,
+                confirm_listings: options.confirm_listings.into(),
+                opened: SystemTime::now(),
             })))
         };
         let silent = |_| Err(Error::Unavailable(format!("nothing answered in {OPEN_TIMEOUT:?}")));
@@ -101,6 +102,10 @@ impl Bucket {
             }
         })
     }
+}
+
+pub(crate) fn directory_attr(modified: SystemTime) -> Attr {
+    Attr { kind: Kind::Directory, size: 0, modified, version: Version::default(), mode: None, ownership: None }
 }
 
 /// Turns "not there" into `None`. To a look-up, a name that the service rejects is not there.
@@ -134,14 +139,7 @@ impl Tree {
     }
 
     fn directory_attr(&self) -> Attr {
-        Attr {
-            kind: Kind::Directory,
-            size: 0,
-            modified: self.opened,
-            version: Version::default(),
-            mode: None,
-            ownership: None,
-        }
+        directory_attr(self.opened)
     }
 
     fn attr(&self, object: &Object) -> Attr {
@@ -160,7 +158,7 @@ impl Tree {
         if let Some(folders) = self.service.folders() {
             return Ok(if_present(folders.get(&prefix).await, key)?.is_some());
         }
-        if !self.implicit_dirs {
+        if !self.implicit_dirs.load(Relaxed) {
             return Ok(self.head(&prefix).await?.is_some());
         }
         let mut query = Query::any_under(&prefix);
@@ -282,5 +280,13 @@ impl Origin for Bucket {
 
     fn traffic(&self) -> Traffic {
         self.0.link.meter.traffic()
+    }
+
+    fn set_confirm_listings(&self, is_on: bool) {
+        self.0.confirm_listings.store(is_on, Relaxed);
+    }
+
+    fn set_implicit_dirs(&self, is_on: bool) {
+        self.0.implicit_dirs.store(is_on, Relaxed);
     }
 }

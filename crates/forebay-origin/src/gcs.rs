@@ -2,6 +2,7 @@
 
 mod auth;
 mod folders;
+mod machine;
 mod writes;
 
 use std::collections::BTreeMap;
@@ -15,11 +16,13 @@ use hyper::Method;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+pub use self::machine::google_machine_type;
 use crate::bucket::{Folders, Object, Page, Properties, Query, Service, Setup, parse_time};
 use crate::http::{Client, Download, Pace, Request, encode_segment, parse_endpoint};
-use crate::{Error, Result};
+use crate::{Environment, Error, OriginOptions, PartLimits, Result};
 
 const ENDPOINT: &str = "https://storage.googleapis.com";
+pub(crate) const PART_LIMITS: PartLimits = PartLimits { size_min: 1, size_max: 5 << 30, count_max: 10_000 };
 const LISTED_FIELDS: &str = "nextPageToken,prefixes,items(name,size,generation,updated,metadata)";
 /// What a copy keeps: each header, and its field in an object's JSON.
 const KEPT_FIELDS: [(&str, &str); 6] = [
@@ -40,13 +43,18 @@ pub(crate) struct Gcs {
     is_hierarchical: bool,
 }
 
+/// The service's URL, and whether it is an emulator's.
+pub(crate) fn endpoint(options: &OriginOptions, environment: &Environment) -> Result<(String, bool)> {
+    Ok(match (&options.endpoint, environment.get("STORAGE_EMULATOR_HOST")) {
+        (Some(endpoint), _) => (parse_endpoint(endpoint, "https")?, false),
+        (None, Some(emulator)) => (parse_endpoint(emulator, "http")?, true),
+        (None, None) => (ENDPOINT.into(), false),
+    })
+}
+
 impl Gcs {
     pub async fn connect(setup: &Setup<'_>) -> Result<Self> {
-        let (endpoint, is_emulator) = match (&setup.options.endpoint, setup.environment.get("STORAGE_EMULATOR_HOST")) {
-            (Some(endpoint), _) => (parse_endpoint(endpoint, "https")?, false),
-            (None, Some(emulator)) => (parse_endpoint(emulator, "http")?, true),
-            (None, None) => (ENDPOINT.into(), false),
-        };
+        let (endpoint, is_emulator) = endpoint(setup.options, setup.environment)?;
         let gcs = Self {
             client: Client { link: setup.link.clone(), signer: auth::signer(setup, is_emulator)? },
             endpoint: endpoint.trim_end_matches("/storage/v1").into(),
@@ -56,7 +64,8 @@ impl Gcs {
             is_hierarchical: false,
         };
         let probe = Query::any_under(setup.root);
-        let (listed, is_hierarchical) = futures::join!(gcs.list(&probe), gcs.has_folders(setup.root));
+        let layout = async { if setup.options.uses_folders { gcs.has_folders(setup.root).await } else { Ok(false) } };
+        let (listed, is_hierarchical) = futures::join!(gcs.list(&probe), layout);
         listed?;
         Ok(Self { is_hierarchical: is_hierarchical?, ..gcs })
     }

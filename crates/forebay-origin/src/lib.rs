@@ -5,6 +5,7 @@
 mod attr;
 mod azure;
 mod bucket;
+mod buckets;
 mod credentials;
 mod directory;
 mod error;
@@ -35,8 +36,9 @@ use futures::stream::BoxStream;
 pub use attr::{Attr, Entry, Kind, Ownership, Version};
 pub use error::{Error, Result};
 pub use file_system::{FileSystem, Medium};
+pub use gcs::google_machine_type;
 pub use in_place::InPlace;
-pub use location::{Cloud, Location};
+pub use location::{Cloud, EVERY_BUCKET, Location};
 pub use options::{Environment, OriginOptions};
 pub use traffic::Traffic;
 pub use writable::{Expect, Meta, PartId, PartLimits, Space, Stamp, UploadId, Writable};
@@ -47,6 +49,9 @@ pub use writable::{Expect, Meta, PartId, PartLimits, Space, Stamp, UploadId, Wri
 pub async fn open(location: &Location, options: &OriginOptions) -> Result<Arc<dyn Origin>> {
     match location {
         Location::Directory(path) => Ok(Arc::new(directory::Directory::open(path).await?)),
+        Location::Bucket { cloud: Cloud::Gcs, bucket, prefix } if bucket == EVERY_BUCKET => {
+            Ok(Arc::new(buckets::Buckets::new(location, prefix, options)?))
+        }
         Location::Bucket { cloud, bucket, prefix } => {
             Ok(Arc::new(bucket::Bucket::open(*cloud, bucket, prefix, options).await?))
         }
@@ -96,4 +101,10 @@ pub trait Origin: Writable {
 
     /// What has been asked of the store so far, and whether it is in trouble now.
     fn traffic(&self) -> Traffic;
+
+    /// Changes whether a bucket's prefix with no marker object is a directory.
+    fn set_implicit_dirs(&self, _is_on: bool) {}
+
+    /// Changes [`OriginOptions::confirm_listings`].
+    fn set_confirm_listings(&self, _is_on: bool) {}
 }

@@ -9,6 +9,9 @@ use rustix::io::Errno;
 
 use crate::{Error, Result};
 
+/// In place of the name of a bucket of GCS, this stands for all of them, each as a directory.
+pub const EVERY_BUCKET: &str = "_";
+
 /// A kind of object store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Cloud {
@@ -74,7 +77,7 @@ impl Location {
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
         let is_name = bucket.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '$')
             && bucket.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._$".contains(&byte));
-        if !is_name {
+        if !is_name && (cloud, bucket) != (Cloud::Gcs, EVERY_BUCKET) {
             return Err(invalid(format!(
                 "{scheme}:// must be followed by a bucket's name, of letters, digits, '-', '.' and '_'"
             )));

@@ -26,6 +26,10 @@ pub struct OriginOptions {
     pub implicit_dirs: bool,
     /// S3: whether a listing also asks for the times and modes that files were given, which takes more requests.
     pub confirm_listings: bool,
+    /// GCS: whether a hierarchical bucket's folders are used. Otherwise it is treated as flat.
+    pub uses_folders: bool,
+    /// GCS: whether a symlink's object holds its target, beside naming it in its metadata.
+    pub standard_symlinks: bool,
     /// How often one request is tried, the first time included.
     pub retry_attempts: Option<NonZeroU32>,
     /// The longest pause between two tries.
@@ -64,6 +68,8 @@ impl Default for OriginOptions {
             app_name: None,
             implicit_dirs: true,
             confirm_listings: false,
+            uses_folders: true,
+            standard_symlinks: true,
             retry_attempts: None,
             retry_sleep_max: Duration::from_secs(30),
             retry_multiplier: 2.0,

@@ -30,6 +30,11 @@ pub trait Writable: Send + Sync + 'static {
         Ok(())
     }
 
+    /// Fails if nothing could ever be renamed from the one path to the other.
+    fn check_rename(&self, _from: &Path, _to: &Path) -> Result<()> {
+        Ok(())
+    }
+
     /// What the parts of an upload must keep to.
     fn part_limits(&self) -> PartLimits;
 

@@ -20,6 +20,8 @@ enum Cli {
     Recover(commands::recover::Recover),
     Status(commands::status::Status),
     Warm(commands::warm::Warm),
+    Set(commands::set::Set),
+    Gcsfuse(commands::gcsfuse::Gcsfuse),
     Config(commands::config::Config),
     Doctor(commands::doctor::Doctor),
     Bench(commands::bench::Bench),
@@ -31,7 +33,7 @@ enum Cli {
 }
 
 fn main() -> ExitCode {
-    let result = match Cli::parse() {
+    let result = commands::gcsfuse::by_name().unwrap_or_else(|| match Cli::parse() {
         Cli::Run(command) => command.run(),
         Cli::Mount(command) => command.run(),
         Cli::Unmount(command) => command.run(),
@@ -39,6 +41,8 @@ fn main() -> ExitCode {
         Cli::Recover(command) => command.run(),
         Cli::Status(command) => command.run(),
         Cli::Warm(command) => command.run(),
+        Cli::Set(command) => command.run(),
+        Cli::Gcsfuse(command) => command.run(),
         Cli::Config(command) => command.run(),
         Cli::Doctor(command) => command.run(),
         Cli::Bench(command) => command.run(),
@@ -46,7 +50,7 @@ fn main() -> ExitCode {
         Cli::Pack(command) => command.run(),
         Cli::Unpack(command) => command.run(),
         Cli::Internal(command) => command.run(),
-    };
+    });
     result.unwrap_or_else(|error| {
         let reader_left =
             error.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == std::io::ErrorKind::BrokenPipe);

@@ -37,7 +37,7 @@ struct Watch {
 
 pub(super) struct Records {
     pages: Pages,
-    bytes_max: Option<u64>,
+    pub bytes_max: Option<u64>,
     began: Instant,
     last_moment: Moment,
     watches: HashMap<Moment, Watch>,

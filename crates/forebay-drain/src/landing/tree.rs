@@ -40,10 +40,15 @@ impl Copies {
 type Move = [(PathBuf, Attr); 2];
 
 impl Drain {
+    /// Changes the most objects that renaming a directory of a flat bucket may move.
+    pub fn set_rename_limit(&self, objects_max: Option<u64>) {
+        *self.rename_limit.lock() = objects_max;
+    }
+
     /// Under `node` the job is told that a rename has worked long before it lands, so the limit is checked now.
     pub(crate) async fn check_rename_limit(&self, directory: &Path) -> Result<()> {
         let applies = self.options.durability == Durability::Node && !self.origin.renames_directories_atomically();
-        let Some(limit) = self.options.rename_objects_max.filter(|_| applies) else { return Ok(()) };
+        let Some(limit) = self.rename_limit.lock().filter(|_| applies) else { return Ok(()) };
         let (source, pending) = {
             let core = self.core.lock();
             (core.model.source(directory), core.model.files_inside(directory).count() as u64)
@@ -58,7 +63,7 @@ impl Drain {
     pub(super) async fn land_tree(self: &Arc<Self>, op: Seq, from: &Path, to: &Path) -> Result<()> {
         let as_one = self.origin.renames_directories_atomically();
         let is_awaited = self.core.lock().model.queue.get(&op).is_some_and(|op| !op.shown);
-        let limit = self.options.rename_objects_max.filter(|_| is_awaited);
+        let limit = self.rename_limit.lock().filter(|_| is_awaited);
         let files = if as_one { Vec::new() } else { self.files_under(from, limit).await? };
         self.core.lock().runs.entry(op).and_modify(|run| run.committed |= !as_one);
         self.core.lock().record(Record::Begun { op, begun: true })?;

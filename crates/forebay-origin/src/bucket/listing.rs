@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
@@ -91,8 +92,9 @@ impl Listing {
     /// A small page is always asked about, and a larger one if any of a sample has one of those.
     async fn lists_other_metadata(&self, files: &[Object]) -> Result<bool> {
         let tree = &*self.tree;
-        if tree.cloud != Cloud::S3 || !tree.confirm_listings || files.len() <= REQUESTS_MAX {
-            return Ok(tree.cloud == Cloud::S3 && tree.confirm_listings);
+        let confirms = tree.cloud == Cloud::S3 && tree.confirm_listings.load(Relaxed);
+        if !confirms || files.len() <= REQUESTS_MAX {
+            return Ok(confirms);
         }
         let sample = files.iter().step_by(files.len() / SAMPLE_FILES).map(|listed| async {
             let Some(file) = tree.file(&listed.key).await? else { return Ok::<_, Error>(false) };
@@ -105,7 +107,7 @@ impl Listing {
 
     async fn subdirectories(&mut self, prefixes: Vec<String>, folders: Vec<Object>) -> Result<Vec<Entry>> {
         let tree = &*self.tree;
-        let is_certain = tree.implicit_dirs || tree.service.folders().is_some();
+        let is_certain = tree.implicit_dirs.load(Relaxed) || tree.service.folders().is_some();
         let checked = stream::iter(prefixes).map(|mut key| async move {
             let is_directory = key.pop() == Some('/') && (is_certain || tree.is_directory(&key).await?);
             Ok::<_, Error>(is_directory.then_some(key))

@@ -288,6 +288,10 @@ impl Writable for Bucket {
         let mut properties = self.0.properties("", &completed(meta))?;
         let mut set = |key: &str, value: &str| drop(properties.metadata.insert(key.into(), value.into()));
         match self.0.cloud {
+            Cloud::Gcs if !self.0.standard_symlinks => {
+                set(key::GCS_TARGET, target.to_str().ok_or(Errno::ILSEQ)?);
+                content.clear();
+            }
             Cloud::Gcs => {
                 set(key::GCS_IS_LINK, "true");
                 target.to_str().into_iter().for_each(|target| set(key::GCS_TARGET, target));

@@ -31,7 +31,7 @@ pub(super) fn signer(setup: &Setup<'_>, is_emulator: bool) -> crate::Result<Opti
         }
         (None, None) if is_emulator => return Ok(None),
         (None, None) => {
-            let is_off = setup.environment.get("NO_GCE_CHECK").is_some_and(|off| off.eq_ignore_ascii_case("true"));
+            let is_off = is_metadata_off(setup.environment);
             chain(
                 "set GOOGLE_APPLICATION_CREDENTIALS to a key file, run `gcloud auth application-default login`, \
                  or pass --anonymous-access",
@@ -42,6 +42,10 @@ pub(super) fn signer(setup: &Setup<'_>, is_emulator: bool) -> crate::Result<Opti
         }
     };
     Ok(Some(Arc::new(credentials).signer(RequestSigner::new("storage"))))
+}
+
+pub(super) fn is_metadata_off(environment: &crate::Environment) -> bool {
+    environment.get("NO_GCE_CHECK").is_some_and(|off| off.eq_ignore_ascii_case("true"))
 }
 
 /// Trades a service account's key for a token, at the service that its file names.
@@ -110,8 +114,16 @@ fn passing(error: impl std::fmt::Display) -> Error {
 /// `address` is the socket's path, then optionally `#` and the path to ask for.
 async fn ask_socket(address: &str) -> Result<hyper::Response<Bytes>> {
     let (socket, path) = address.split_once('#').unwrap_or((address, "/"));
-    let request = hyper::Request::get(path).header("host", "unix").body(Payload::new(Vec::new()))?;
     let stream = tokio::net::UnixStream::connect(socket).await.map_err(passing)?;
+    ask_over(stream, hyper::Request::get(path).header("host", "unix")).await
+}
+
+/// Makes one request with no body, past any proxy.
+pub(super) async fn ask_over(
+    stream: impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin + 'static,
+    request: hyper::http::request::Builder,
+) -> Result<hyper::Response<Bytes>> {
+    let request = request.body(Payload::new(Vec::new()))?;
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(passing)?;
     // The connection ends when the sender is dropped.

@@ -95,7 +95,7 @@ impl Gcs {
 #[async_trait]
 impl Writes for Gcs {
     fn limits(&self) -> PartLimits {
-        PartLimits { size_min: 1, size_max: 5 << 30, count_max: 10_000 }
+        super::PART_LIMITS
     }
 
     async fn put(&self, key: &str, content: Bytes, properties: &Properties, condition: &Condition) -> Result<String> {

@@ -63,7 +63,7 @@ impl Bench {
         std::fs::create_dir(&at)?;
         let mount = MountPlan { origin: origin_argument(&self.origin)?, at: at.canonicalize()?.into() };
         let settings = Settings { cache_dir: Some(scratch.path().into()), read_only: true, ..settings };
-        let plan = Plan { purpose: Purpose::Run, mounts: vec![mount], settings };
+        let plan = Plan { purpose: Purpose::Run, mounts: vec![mount], settings, provenance: Default::default() };
         let mut membership = daemon::join(&Address::of(ObjectId::unique()), &plan)?;
         membership.enter()?;
         // Using the mount at once spares a failure the remark that it was never touched.

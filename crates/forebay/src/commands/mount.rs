@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use forebay_client::{Address, MountPlan, Plan, Purpose};
-use forebay_config::Options;
+use forebay_config::{Options, Resolved};
 use forebay_origin::Location;
 use forebay_tier::ObjectId;
 
@@ -29,28 +29,34 @@ pub struct Mount {
 
 impl Mount {
     pub fn run(self) -> Result<ExitCode> {
-        let settings = self.options.resolve(std::env::vars_os())?.settings;
-        let at = match daemon::handed_descriptor(self.mountpoint.as_os_str()) {
-            Some(_) => self.mountpoint.into(),
-            None => mount_point(&self.mountpoint)?,
-        };
-        let origin = origin_argument(&self.origin)?;
-        let is_taken = |found: &forebay_client::Found| found.is_inside && found.path.as_os_str().is_empty();
-        if forebay_client::find(at.as_ref()).is_ok_and(|found| found.iter().any(is_taken)) {
-            bail!("{} is already a Forebay mount; `forebay unmount` it first", at.display());
-        }
-        if at != origin && Path::new(&at).starts_with(&origin) {
-            bail!("the mount would contain itself; choose a mount point outside {}", origin.display());
-        }
-        let plan = Plan { purpose: Purpose::Mount, mounts: vec![MountPlan { origin, at }], settings };
-        let address = Address::of(ObjectId::unique());
-        if plan.settings.foreground {
-            daemon::serve(address.listen()?, Some(plan))?;
-        } else {
-            daemon::join(&address, &plan)?;
-        }
+        mount(&self.origin, &self.mountpoint, super::config::resolve(&self.options, [&self.origin])?)?;
         Ok(ExitCode::SUCCESS)
     }
+}
+
+/// Returns once the origin is mounted; in the foreground, once it no longer is.
+pub fn mount(origin: &OsStr, mountpoint: &Path, resolved: Resolved) -> Result<()> {
+    let at = match daemon::handed_descriptor(mountpoint.as_os_str()) {
+        Some(_) => mountpoint.into(),
+        None => mount_point(mountpoint)?,
+    };
+    let origin = origin_argument(origin)?;
+    let is_taken = |found: &forebay_client::Found| found.is_inside && found.path.as_os_str().is_empty();
+    if forebay_client::find(at.as_ref()).is_ok_and(|found| found.iter().any(is_taken)) {
+        bail!("{} is already a Forebay mount; `forebay unmount` it first", at.display());
+    }
+    if at != origin && Path::new(&at).starts_with(&origin) {
+        bail!("the mount would contain itself; choose a mount point outside {}", origin.display());
+    }
+    let (provenance, settings) = (resolved.provenance(), resolved.settings);
+    let plan = Plan { purpose: Purpose::Mount, mounts: vec![MountPlan { origin, at }], settings, provenance };
+    let address = Address::of(ObjectId::unique());
+    if plan.settings.foreground {
+        daemon::serve(address.listen()?, Some(plan))?;
+    } else {
+        daemon::join(&address, &plan)?;
+    }
+    Ok(())
 }
 
 /// An origin as a daemon needs it: a directory's path is made absolute, with no symlinks.

@@ -67,8 +67,9 @@ pub struct Run {
 impl Run {
     pub fn run(self) -> Result<ExitCode> {
         self.refuse_launcher()?;
-        let settings = self.options.resolve(std::env::vars_os())?.settings;
-        let plan = Plan { purpose: Purpose::Run, mounts: self.mounts()?, settings };
+        let resolved = super::config::resolve(&self.options, &self.origins)?;
+        let (provenance, settings) = (resolved.provenance(), resolved.settings);
+        let plan = Plan { purpose: Purpose::Run, mounts: self.mounts()?, settings, provenance };
         let start_directory = std::env::current_dir();
         let mut membership = daemon::join(&address(&plan)?, &plan)?;
         membership.enter()?;
@@ -150,7 +151,11 @@ impl Run {
 /// Tasks share a daemon when it could not tell them apart.
 fn address(plan: &Plan) -> Result<Address> {
     // A deadline given as a span differs from task to task.
-    let plan = Plan { settings: Settings { deadline: None, ..plan.settings.clone() }, ..plan.clone() };
+    let plan = Plan {
+        settings: Settings { deadline: None, ..plan.settings.clone() },
+        provenance: Default::default(),
+        ..plan.clone()
+    };
     let identifies =
         |name: &OsStr| IDENTIFYING_PREFIXES.iter().any(|prefix| name.as_bytes().starts_with(prefix.as_bytes()));
     let variables: BTreeMap<_, _> = std::env::vars_os().filter(|(name, _)| identifies(name)).collect();

@@ -1,0 +1,160 @@
+"""The rows for replacing gcsfuse: one command line on both programs, and the memory that a name takes."""
+
+import itertools
+import json
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from clients import FOREBAY
+from lab import FULL, MIB, UNLIMITED_MBIT, Lab
+from rows import Figures, Row
+from stores import BUCKET, Gcs
+from testbed import HEAD_ADDRESS, as_user, wait_for
+
+GCSFUSE = "gcsfuse"
+# The release that conda-forge has knows no --profile.
+TRAINING = """--implicit-dirs --metadata-cache-negative-ttl-secs 0 --metadata-cache-ttl-secs -1
+    --stat-cache-max-size-mb -1 --type-cache-max-size-mb -1"""
+SPELLED_OUT = {
+    "aiml-training": TRAINING,
+    "aiml-serving": f"{TRAINING} --file-cache-cache-file-for-range-read --kernel-list-cache-ttl-secs -1",
+    "aiml-checkpointing": f"{TRAINING} --file-cache-cache-file-for-range-read --rename-dir-limit 200000",
+}
+NAMES_PER_DIRECTORY = 1000
+RENAMED_FILES, LISTED_FILES = 1000, 100_000
+NAME_COUNTS = {"names-1m": 1_000_000, "names-10m": 10_000_000}
+INVENTED_PORT = 4450
+NAMES = [*(f"gcsfuse-{row}" for row in ("epochs", "model", "rename", "listing")), *NAME_COUNTS]
+
+
+def rows(lab: Lab) -> Iterator[Row]:
+    with lab.link(UNLIMITED_MBIT):
+        for name, measure in zip(NAMES, [epochs, model, rename, listing], strict=False):
+            if lab.wants(name):
+                yield from measure(lab)
+        for name, count in NAME_COUNTS.items():
+            if lab.wants(name):
+                yield name_memory(lab, name, count)
+
+
+class Mount:
+    def __init__(self, lab: Lab, place: Path, daemon: subprocess.Popen[bytes]) -> None:
+        self.lab, self.place, self.daemon = lab, place, daemon
+
+    def time(self, *calls: list[object]) -> list[float]:
+        """The seconds that each of these calls of workload.py takes."""
+        lines = "".join(f"{json.dumps(call)}\n" for call in calls)
+        command = as_user("/usr/bin/python3", self.lab.workload, self.place)
+        return [float(line) for line in subprocess.check_output(command, input=lines, text=True, cwd="/").split()[1:]]
+
+    def cpu_seconds(self) -> float:
+        fields = Path(f"/proc/{self.daemon.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def peak_memory_bytes(self) -> int:
+        (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.daemon.pid}/status").read_text())
+        return int(kibibytes) << 10
+
+
+@contextmanager
+def mounted(lab: Lab, name: str, profile: str, prefix: str, port: int | None = None) -> Iterator[Mount]:
+    place, cache = lab.directory("mount"), lab.directory("cache")
+    program = f"gcsfuse {SPELLED_OUT[profile]}" if name == GCSFUSE else f"{lab.forebay} gcsfuse --profile {profile}"
+    command = f"""{program} --foreground --anonymous-access --disable-autoconfig --enable-hns=false --log-severity error
+        --custom-endpoint http://{HEAD_ADDRESS}:{port or lab.store(Gcs).slow_port}/storage/v1/
+        --cache-dir {cache} --file-cache-max-size-mb 8192 --only-dir {prefix} {BUCKET} {place}"""
+    daemon = subprocess.Popen(as_user(*command.split()), env=lab.bed.environment(), cwd="/", stdout=subprocess.DEVNULL)
+    wait_for(lambda: f" {place} " in Path("/proc/self/mounts").read_text(), name)
+    try:
+        yield Mount(lab, place, daemon)
+    finally:
+        subprocess.run(["umount", "--lazy", place], check=True)
+        daemon.kill()
+        daemon.wait()
+        shutil.rmtree(cache)
+
+
+def compare(lab: Lab, profile: str, prefix: str, figures: Callable[[Mount], list[float]]) -> list[Figures]:
+    """Each figure by program, from a fresh mount, and last the mounts' CPU seconds."""
+    taken = {}
+    for name in [FOREBAY, *(peer for peer in lab.peers if peer == GCSFUSE)]:
+        with mounted(lab, name, profile, prefix) as mount:
+            taken[name] = [*figures(mount), mount.cpu_seconds()]
+    return [dict(zip(taken, column, strict=True)) for column in zip(*taken.values(), strict=True)]
+
+
+def with_cpu(name: str, work: str, unit: str, figures: Figures, cpu: Figures) -> Row:
+    seconds = " against ".join(f"{seconds:.1f}" for seconds in cpu.values())
+    return Row(f"gcsfuse-{name}", f"{work}; CPU seconds {seconds}", unit, figures, of_peer=2)
+
+
+def fill(lab: Lab, prefix: str, count: int) -> None:
+    store = lab.store(Gcs)
+    keys = (f"{prefix}/{number // NAMES_PER_DIRECTORY:04}/shard-{number:07}" for number in range(count))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(store.put, keys, itertools.repeat(b"x" * 100)))
+
+
+def epochs(lab: Lab) -> Iterator[Row]:
+    data, count = lab.small_files("classes"), lab.scale.small_files
+    lab.upload(lab.store(Gcs), data)
+
+    def rates(mount: Mount) -> list[float]:
+        first, *later = mount.time(*(["epoch", ".", count, seed] for seed in range(1 + lab.scale.rounds)))
+        return [count / first, count / statistics.median(later)]
+
+    first, later, cpu = compare(lab, "aiml-training", data.name, rates)
+    yield Row("gcsfuse-epochs-first", "first shuffled epoch, `aiml-training`", "files/s", first, of_peer=2)
+    yield with_cpu("epochs-later", "later epochs, `aiml-training`", "files/s", later, cpu)
+
+
+def model(lab: Lab) -> Iterator[Row]:
+    path, mebibytes = lab.large_file, lab.scale.large_bytes / MIB
+    lab.upload(lab.store(Gcs), path.parent)
+
+    def rate(mount: Mount) -> list[float]:
+        return [mebibytes / mount.time(["mapped", path.name])[0]]
+
+    rates, cpu = compare(lab, "aiml-serving", path.parent.name, rate)
+    yield with_cpu("model", "first load of a model by `mmap`, `aiml-serving`", "MiB/s", rates, cpu)
+
+
+def rename(lab: Lab) -> Iterator[Row]:
+    fill(lab, "checkpoints", RENAMED_FILES)
+    moves = iter([("0000", "moved"), ("moved", "0000")])
+
+    def rate(mount: Mount) -> list[float]:
+        return [RENAMED_FILES / mount.time(["program", "mv", *next(moves)])[0]]
+
+    rates, cpu = compare(lab, "aiml-checkpointing", "checkpoints", rate)
+    yield with_cpu("rename", "renaming a directory of 1,000 files, `aiml-checkpointing`", "files/s", rates, cpu)
+
+
+def listing(lab: Lab) -> Iterator[Row]:
+    """The emulator goes through all of its objects for each listing, so this row comes last."""
+    count = LISTED_FILES if lab.scale == FULL else LISTED_FILES // 10
+    fill(lab, "tree", count)
+    rates, cpu = compare(lab, "aiml-training", "tree", lambda it: [count / it.time(["program", "ls", "-lR"])[0]])
+    yield with_cpu("listing", f"first `ls -lR` of {count:,} objects, `aiml-training`", "names/s", rates, cpu)
+
+
+def name_memory(lab: Lab, name: str, count: int) -> Row:
+    """No emulator holds this many objects, so a server makes their listings up."""
+    script = Path(__file__).with_name("invented_bucket.py")
+    server = lab.bed.start("head", f"exec {sys.executable} {script} {INVENTED_PORT} {count}")
+    wait_for(lambda: lab.bed.succeeds("head", f": </dev/tcp/127.0.0.1/{INVENTED_PORT}"), "the invented bucket")
+    with mounted(lab, FOREBAY, "aiml-training", "/", INVENTED_PORT) as mount:
+        mount.time(["look_at_names", count, count // 1_000_000])
+        figures = {FOREBAY: mount.peak_memory_bytes() / count}
+    server.kill()
+    server.wait()
+    work = f"peak memory of the daemon, listing {count:,} names and looking a million up"
+    return Row(name, work, "bytes a name", figures, at_most=150)
