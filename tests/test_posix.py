@@ -49,6 +49,13 @@ BUCKET = {
     "symlink::changed_parent_time_success: Timestamps*": BARE_DIRECTORIES,
     "unlink::update_mtime_ctime_success_folder::*: Timestamps*": BARE_DIRECTORIES,
     "rename::updates_link_parent: *": BARE_DIRECTORIES,
+    "*::permission_bits_from_mode: assertion `left == right` failed": "of a new file's mode, a bucket keeps only an executable's",
+}
+NODE = {
+    "utimensat::*: assertion `left == right` failed": "the journal keeps no access times",
+    "chmod::update_ctime::*: Timestamps*": "a file has no change time of its own until it lands",
+    "*::uid_gid_eq_euid_egid: assertion*": "what other users create lands as the mount owner's",
+    "rename::updates_link_parent: *": "a directory's link count leaves out changes that have not landed",
 }
 EXCEPTIONS = {"local": {}, "directory": MOOSEFS, "s3": BUCKET}
 
@@ -67,5 +74,6 @@ def test_pjdfstest(forebay, new_origin, kind, durability):
     mount = forebay.mount(origin, durability, "-o", "allow_other")
     failed = failures(forebay, mount)
     mount.unmount()
-    unexpected = [failure for failure in failed if not any(fnmatch(failure, it) for it in EXCEPTIONS[kind])]
+    patterns = EXCEPTIONS[kind] | (NODE if durability.endswith("node") else {})
+    unexpected = [failure for failure in failed if not any(fnmatch(failure, it) for it in patterns)]
     assert not unexpected, "\n".join(sorted(unexpected))

@@ -333,4 +333,6 @@ def test_a_restart_reads_nothing_from_the_origin(forebay, any_origin, durability
     save = "mkdir draft; cp ~/weights draft/w.tmp; mv draft/w.tmp draft/w; echo 7 >draft/step; mv draft saved"
     forebay.run(any_origin, save, durability)
     result = forebay.run(any_origin, "cmp ~/weights saved/w; grep -q 7 saved/step; forebay status --json .", durability)
-    assert json.loads(result.stdout)["origin_read_bytes"] == 0
+    # A small file that was written in place is fetched again if whole-second times cannot vouch for it.
+    unvouched = len("7\n") if isinstance(any_origin, Directory) and durability.endswith("store") else 0
+    assert json.loads(result.stdout)["origin_read_bytes"] <= unvouched
