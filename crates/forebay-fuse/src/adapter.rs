@@ -9,6 +9,7 @@ use std::sync::Arc;
 use forebay_fs::{Closer, Fs, Handle, Kind, New, NodeId, Writing};
 use fuser::*;
 
+use crate::crew::Crew;
 use crate::translate::*;
 use crate::{descriptors, dispatch};
 
@@ -18,6 +19,7 @@ const BACKGROUND_REQUESTS_MAX: u16 = 256;
 pub(crate) struct Adapter {
     fs: Arc<Fs>,
     runtime: tokio::runtime::Handle,
+    crew: Crew,
     skips_opens: bool,
     maps_direct_files: bool,
 }
@@ -25,6 +27,10 @@ pub(crate) struct Adapter {
 /// Runs `$work` with `$fs`, and gives its result to `$send` or its error to the kernel.
 macro_rules! answer {
     ($self:ident, $request:ident, $reply:ident, |$fs:ident| $work:expr, $send:expr) => {{
+        let _turn = $self.crew.begin(false);
+        answer!(in turn $self, $request, $reply, |$fs| $work, $send)
+    }};
+    (in turn $self:ident, $request:ident, $reply:ident, |$fs:ident| $work:expr, $send:expr) => {{
         let $fs = $self.fs.clone();
         dispatch::run(&$self.runtime, $request.pid(), async move { $work }, move |result| match result {
             Ok(value) => apply($send, $reply, value),
@@ -43,8 +49,8 @@ fn node(ino: INodeNo) -> NodeId {
 }
 
 impl Adapter {
-    pub fn new(fs: Arc<Fs>, runtime: tokio::runtime::Handle) -> Self {
-        Self { fs, runtime, skips_opens: false, maps_direct_files: false }
+    pub fn new(fs: Arc<Fs>, runtime: tokio::runtime::Handle, crew: Crew) -> Self {
+        Self { fs, runtime, crew, skips_opens: false, maps_direct_files: false }
     }
 
     /// Before Linux 6.6, a file cannot be mapped for writing unless it was opened through the kernel's cache.
@@ -311,16 +317,13 @@ impl Filesystem for Adapter {
         let owner = (!write_flags.contains(WriteFlags::FUSE_WRITE_CACHE)).then(|| owner.map_or(0, |owner| owner.0));
         let (handle, thread, length, _context) =
             (Handle(handle.0), request.pid(), bytes.len() as u32, self.runtime.enter());
+        let _turn = self.crew.begin(true);
         match self.fs.try_write(handle, offset, bytes, thread, owner) {
             Ok(true) => reply.written(length),
             Err(error) => reply.error(errno(error)),
             Ok(false) => {
                 let bytes = bytes.to_vec();
-                answer!(
-                    self,
-                    request,
-                    reply,
-                    |fs| fs.write(handle, offset, bytes, thread, owner).await,
+                answer!(in turn self, request, reply, |fs| fs.write(handle, offset, bytes, thread, owner).await,
                     |reply, ()| reply.written(length)
                 );
             }
@@ -378,7 +381,7 @@ impl Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         // Nobody waits for the answer, and the kernel allows only so many requests to be unanswered.
-        let fs = self.fs.clone();
+        let (fs, _turn) = (self.fs.clone(), self.crew.begin(false));
         let release = async move {
             fs.release(node(ino), Handle(handle.0)).await;
             Ok(())
@@ -451,7 +454,8 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        answer!(self, request, reply, |fs| fs.read(node(ino), offset, size as usize).await, |reply, bytes| {
+        let _turn = self.crew.begin(true);
+        answer!(in turn self, request, reply, |fs| fs.read(node(ino), offset, size as usize).await, |reply, bytes| {
             reply.data(&bytes);
         });
     }
@@ -467,6 +471,7 @@ impl Filesystem for Adapter {
         _: u32,
         reply: ReplyIoctl,
     ) {
+        let _turn = self.crew.begin(false);
         reply.error(Errno::ENOTTY);
     }
 

@@ -1,6 +1,7 @@
 //! Mounts a [`forebay_fs::Fs`], and translates the kernel's requests for it. No FUSE type leaves this crate.
 
 mod adapter;
+mod crew;
 mod descriptors;
 mod dispatch;
 mod mounting;
@@ -27,10 +28,12 @@ pub fn serve(
 ) -> io::Result<()> {
     let mut config = Config::default();
     // The threads read the local disk, so there are more of them than cores.
-    let threads = std::env::var("FB_THREADS").ok().and_then(|n| n.parse().ok());
-    config.n_threads = threads.or(Some(std::thread::available_parallelism()?.get().clamp(4, 16) * 2));
+    let cores = std::thread::available_parallelism()?.get();
+    let threads = 2 * cores.clamp(4, 16);
+    config.n_threads = Some(threads);
+    let crew = crew::Crew::new(device.try_clone()?, threads, cores);
     // The kernel has already decided who may use the mount.
-    let session = Session::from_fd(adapter::Adapter::new(fs, runtime), device, SessionACL::All, config)?;
+    let session = Session::from_fd(adapter::Adapter::new(fs, runtime, crew), device, SessionACL::All, config)?;
     let notifier = session.notifier();
     // A correction takes locks that a request in flight may hold, so it cannot be sent from one.
     std::thread::Builder::new().name("corrections".into()).spawn(move || {
