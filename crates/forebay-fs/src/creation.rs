@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use forebay_drain::{Drain, Writer};
 use forebay_origin::{Attr, Ownership, Version};
@@ -113,7 +113,10 @@ impl Fs {
             nodes.is_named(parent).then_some(()).ok_or(Errno::NOENT)?;
             let node = nodes.get(parent)?;
             node.touch();
-            node.edit().names_changed = self.drain().map(|_| SystemTime::now());
+            // An origin that is written directly shows the time itself, if perhaps a second late.
+            let now = SystemTime::now();
+            let this_second = now - Duration::from_nanos(now.duration_since(UNIX_EPOCH).unwrap_or_default().subsec_nanos().into());
+            node.edit().names_changed = Some(if self.drain().is_some() { now } else { this_second });
             (child(node.path(), name)?, node.edit().rules.filter(|rules| rules.checked.elapsed() < RULES_TRUST))
         };
         if self.origin.in_place().is_none() {

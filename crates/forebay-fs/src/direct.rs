@@ -234,7 +234,7 @@ impl Fs {
         let mut nodes = self.nodes.lock();
         let node = nodes.get(id)?;
         (node.pages_doubtful, node.readable) = (node.pages_doubtful || !is_same || !known.is_settled(), false);
-        node.edit().rules = None;
+        (node.edit().rules, node.edit().names_changed) = (None, None);
         node.touch();
         node.become_version(attr.clone());
         node.other_paths().for_each(|other| self.catalog.outdate(other));

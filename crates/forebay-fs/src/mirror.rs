@@ -60,7 +60,7 @@ impl Mirror for CacheMirror {
         let open = move || {
             let origin = origin.in_place().ok_or(Errno::NOTSUP)?;
             let file = origin.open(&at, OFlags::RDONLY, Mode::empty())?;
-            if origin.file_attr(&file)?.state() == expected.state() { Ok(file) } else { Err(Errno::STALE) }
+            if origin.file_attr(&file)?.has_content_of(&expected) { Ok(file) } else { Err(Errno::STALE) }
         };
         if let Ok(file) = crate::direct::blocking(open).await {
             return Arc::new(Open(file.into()));

@@ -82,6 +82,12 @@ impl Attr {
         &self.version.0[..self.version.0.len() - nonce]
     }
 
+    /// Whether nobody has written or replaced the file between two looks, as far as a change needs to know.
+    pub fn has_content_of(&self, other: &Self) -> bool {
+        let facts = |attr: &Self| attr.ownership.map(|ownership| (ownership.inode, attr.size, attr.modified));
+        if self.ownership.is_some() { facts(self) == facts(other) } else { self.version == other.version }
+    }
+
     /// When anything about a file last changed; where that is not kept, when its content did.
     pub fn changed(&self) -> SystemTime {
         self.ownership.map_or(self.modified, |ownership| ownership.changed)

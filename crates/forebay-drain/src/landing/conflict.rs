@@ -85,7 +85,7 @@ impl Drain {
     ) -> Result<Option<(PathBuf, Attr)>> {
         let from = Path::new(&source.path);
         self.mirror.doubt(from);
-        if self.find(from).await?.is_none_or(|found| found.state() != source.attr.state()) {
+        if self.find(from).await?.is_none_or(|found| !found.has_content_of(&source.attr)) {
             return self
                 .give_way(op, to, &format!("was not made by renaming {from:?}, since someone else has changed that"))
                 .map(|()| None);

@@ -69,11 +69,7 @@ fn open_base(origin: &dyn InPlace, base: &Base, was_begun: bool) -> Result<File>
     let path = base.path.as_ref();
     let check = |attr: Attr| {
         let is_same_file = attr.ownership.map(|it| it.inode) == base.attr.ownership.map(|it| it.inode);
-        // Making or removing another link changes the version and nothing else.
-        let is_linked = [&attr, &base.attr].iter().any(|attr| attr.ownership.is_some_and(|it| it.links > 1));
-        let is_unchanged = attr.state() == base.attr.state()
-            || (is_linked && (attr.size, attr.modified) == (base.attr.size, base.attr.modified));
-        attr.mode.filter(|_| is_same_file && (was_begun || is_unchanged)).ok_or(Error::Changed)
+        attr.mode.filter(|_| is_same_file && (was_begun || attr.has_content_of(&base.attr))).ok_or(Error::Changed)
     };
     let gone_is_changed = |errno: Errno| if errno == Errno::NOENT { Error::Changed } else { errno.into() };
     let open = || origin.open(path, OFlags::WRONLY, Mode::empty());

@@ -117,7 +117,9 @@ impl<'a> Upload<'a> {
         root.rename_onto(root.staging(&self.slot)?.as_fd(), self.slot.name.as_ref(), self.path, expect)?;
         root.tidy(&self.slot);
         let landed = Status::of(file.as_fd(), "", AtFlags::STATX_FORCE_SYNC)?;
-        Ok(root.describe_moved(&staged, &landed, None))
+        // A descriptor of a network file system may not know yet that the rename moved its ctime.
+        let by_name = root.is_remote.then(|| root.find(self.path).ok().flatten()).flatten();
+        Ok(root.describe_moved(&staged, &by_name.filter(|found| found.inode == landed.inode).unwrap_or(landed), None))
     }
 
     /// Whether `found` is what an earlier try at this write left. If it only looks so, nothing is lost either.

@@ -116,11 +116,10 @@ impl Status {
         }
     }
 
-    /// The inode, the size, mtime, and ctime's distance from it beside a bit for "has other names".
+    /// The inode, the size, mtime, and ctime's distance from it.
     fn numbers(&self) -> [u128; NUMBERS] {
         let zigzag = |number: i128| ((number << 1) ^ (number >> 127)) as u128;
-        let changed = zigzag(self.changed - self.modified) << 1 | u128::from(self.links > 1);
-        [self.inode.into(), self.size.into(), zigzag(self.modified), changed]
+        [self.inode.into(), self.size.into(), zigzag(self.modified), zigzag(self.changed - self.modified)]
     }
 
     fn agrees(&self, version: &Version, count: usize) -> bool {
@@ -138,14 +137,10 @@ impl Status {
         self.agrees(version, NUMBERS)
     }
 
-    /// Whether a change may go ahead that expects `version`. Removing or renaming one hard link moves the ctime of the
-    /// others, which is no conflict.
+    /// Whether a change may go ahead that expects `version`. A new ctime alone is no conflict: a link, a chmod or a
+    /// rename gives one, and a network file system may report it late.
     pub fn has_content(&self, version: &Version) -> bool {
-        if self.kind() == Kind::Directory {
-            return version.0.is_empty();
-        }
-        let is_linked = self.links > 1 || decode(version).is_some_and(|(numbers, _)| numbers[3] & 1 == 1);
-        self.is(version) || (is_linked && self.is_touched(version))
+        if self.kind() == Kind::Directory { version.0.is_empty() } else { self.is_touched(version) }
     }
 
     /// Whether at most ctime differs from `version`, as after a rename or a chmod.
