@@ -53,6 +53,7 @@ BUCKET = {
 }
 NODE = {
     "utimensat::*: assertion `left == right` failed": "the journal keeps no access times",
+    "utimensat::utime_now: atime*": "the journal keeps no access times",
     "chmod::update_ctime::*: Timestamps*": "a file has no change time of its own until it lands",
     "*::uid_gid_eq_euid_egid: assertion*": "what other users create lands as the mount owner's",
     "rename::updates_link_parent: *": "a directory's link count leaves out changes that have not landed",

@@ -116,6 +116,12 @@ impl Buffers {
         self.eased.notify_waiters();
     }
 
+    /// Whether any block has arrived and is still on its way to the tier.
+    pub fn is_storing(&self) -> bool {
+        let is_storing = |slot: &Slot| slot.arrival.bytes.initialized() && !slot.arrival.stored.initialized();
+        self.slots.lock().by_block.values().any(is_storing)
+    }
+
     /// Says that a reader has reached the end of a block.
     pub fn read_through(&self, block: BlockId) {
         let mut slots = self.slots.lock();

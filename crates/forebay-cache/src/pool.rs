@@ -54,6 +54,17 @@ impl Pool {
         self.tier.as_ref()
     }
 
+    /// Waits until the blocks that have arrived are in the tier.
+    pub async fn settle(&self) {
+        loop {
+            let eased = self.buffers.eased.notified();
+            if !self.buffers.is_storing() {
+                return;
+            }
+            eased.await;
+        }
+    }
+
     pub(crate) fn contains(&self, block: BlockId) -> bool {
         self.tier.as_ref().is_some_and(|tier| tier.contains(block))
     }

@@ -130,6 +130,8 @@ pub(crate) struct Core {
     pub pressure: Option<(Instant, Instant)>,
     /// How many are waiting for the drain to finish.
     pub hurry: usize,
+    /// How many are waiting for the journal to be synced.
+    pub fsyncs: usize,
     /// When someone last asked for failures to be tried again now.
     pub kicked: Instant,
     pub last_change: Instant,
@@ -176,6 +178,7 @@ impl Core {
             sync_failure: None,
             pressure: None,
             hurry: 0,
+            fsyncs: 0,
             kicked: now,
             last_change: now,
             is_untidy: false,

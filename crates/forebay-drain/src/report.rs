@@ -85,6 +85,11 @@ impl Bursts {
         }
     }
 
+    /// Whether the latest burst began less than `age` ago.
+    pub fn is_young(&self, age: Duration) -> bool {
+        self.0.back().is_some_and(|burst| burst.began.elapsed() < age)
+    }
+
     fn current(&mut self, at: Instant) -> Option<&mut Burst> {
         self.0.back_mut().filter(|burst| at < burst.began + burst.blocked + BURST_GAP)
     }

@@ -29,6 +29,7 @@ const LOG_BYTES_PER_SECOND: u64 = 8 << 20;
 const TRICKLE_PERIOD: Duration = Duration::from_secs(60);
 /// A writer with no room waits this long before an open file is published to make some.
 const PRESSURE_PATIENCE: Duration = Duration::from_millis(500);
+const BURST_HEAD_START: Duration = Duration::from_secs(2);
 const IDLE_JOURNAL: Duration = Duration::from_secs(1);
 const SENDERS_MAX: usize = 32;
 const LONE_OPS_MAX: usize = 256;
@@ -319,7 +320,12 @@ impl Drain {
         core.freeze_overdue();
         core.take_stock();
 
-        let room = SENDERS_MAX.saturating_sub(core.senders.len());
+        // A short burst has the node to itself, since its time is the job's and the drain's is not.
+        let is_urgent = self.options.durability == Durability::Store || core.hurry > 0;
+        let yields = !is_urgent
+            && core.bursts.is_young(BURST_HEAD_START)
+            && (core.fsyncs > 0 || core.last_change.elapsed() < TICK);
+        let room = if yields { 0 } else { SENDERS_MAX.saturating_sub(core.senders.len()) };
         let is_rested =
             |id: &FileId| core.send_failures.get(id).is_none_or(|failure| failure.is_due(failure.at, core.kicked));
         // The oldest files get the link, so that they land one by one rather than all at the end.
@@ -339,7 +345,7 @@ impl Drain {
             core.senders.insert(file);
             self.spawn(self.clone().send_behind(file));
         }
-        let cut = if core.running.cut { Vec::new() } else { core.next_cut() };
+        let cut = if core.running.cut || yields { Vec::new() } else { core.next_cut() };
         if !cut.is_empty() {
             core.running.cut = true;
             self.start_job(core, async move |drain| drain.land_cut(cut).await, |core| core.running.cut = false);

@@ -34,20 +34,25 @@ pub enum Reach {
     All,
 }
 
-/// Keeps the scheduler from waiting for quiet.
-struct Hurry<'a>(&'a Drain);
+/// Counts one more waiter of some kind for as long as it lives.
+struct Waiter<'a>(&'a Drain, fn(&mut Core) -> &mut usize);
 
-impl<'a> Hurry<'a> {
-    fn new(drain: &'a Drain) -> Self {
-        drain.core.lock().hurry += 1;
+impl<'a> Waiter<'a> {
+    fn new(drain: &'a Drain, count: fn(&mut Core) -> &mut usize) -> Self {
+        *count(&mut drain.core.lock()) += 1;
         drain.wake.notify_one();
-        Self(drain)
+        Self(drain, count)
+    }
+
+    /// One who keeps the scheduler from waiting for quiet.
+    fn hurrying(drain: &'a Drain) -> Self {
+        Self::new(drain, |core| &mut core.hurry)
     }
 }
 
-impl Drop for Hurry<'_> {
+impl Drop for Waiter<'_> {
     fn drop(&mut self) {
-        self.0.core.lock().hurry -= 1;
+        *self.1(&mut self.0.core.lock()) -= 1;
     }
 }
 
@@ -63,7 +68,7 @@ impl Drain {
                 Err(Stop::Full) => self.press()?,
                 Err(Stop::Busy) => {}
             }
-            hurry.get_or_insert_with(|| Hurry::new(self));
+            hurry.get_or_insert_with(|| Waiter::hurrying(self));
             let _ = tokio::time::timeout(POLL_PERIOD, progress).await;
         }
     }
@@ -128,7 +133,7 @@ impl Drain {
 
     /// The same as [`Drain::close`] for a file, if one is given, and then puts the journal on its medium.
     pub async fn fsync(self: &Arc<Self>, draft: Option<&Draft>) -> Result<()> {
-        let began = Instant::now();
+        let (began, _waiter) = (Instant::now(), Waiter::new(self, |core| &mut core.fsyncs));
         if let Some(draft) = draft {
             self.close(draft).await?;
         }
@@ -223,7 +228,7 @@ impl Drain {
 
     /// From now on, drains without waiting for quiet.
     pub fn hurry(&self) {
-        std::mem::forget(Hurry::new(self));
+        std::mem::forget(Waiter::hurrying(self));
     }
 
     /// Waits for an op that lands alone, or for the next failure of it or of one that it needs.

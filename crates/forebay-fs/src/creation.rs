@@ -115,7 +115,8 @@ impl Fs {
             node.touch();
             // An origin that is written directly shows the time itself, if perhaps a second late.
             let now = SystemTime::now();
-            let this_second = now - Duration::from_nanos(now.duration_since(UNIX_EPOCH).unwrap_or_default().subsec_nanos().into());
+            let this_second =
+                now - Duration::from_nanos(now.duration_since(UNIX_EPOCH).unwrap_or_default().subsec_nanos().into());
             node.edit().names_changed = Some(if self.drain().is_some() { now } else { this_second });
             (child(node.path(), name)?, node.edit().rules.filter(|rules| rules.checked.elapsed() < RULES_TRUST))
         };

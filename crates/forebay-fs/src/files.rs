@@ -45,13 +45,15 @@ pub struct Opener {
     pub is_mappable: bool,
 }
 
+const ANYONE: u64 = u64::MAX;
+
 /// A handle that can write.
 pub(crate) struct Writer {
     pub node: NodeId,
     flags: OFlags,
     opener: u32,
     pub direct: Option<DirectFile>,
-    /// The process that last wrote.
+    /// The process that last wrote: 0 if none has, and [`ANYONE`] if the kernel did not say.
     last_owner: AtomicU64,
     /// Set at what looks like the last `close`. The release follows, but the program may get ahead of that.
     is_closed: AtomicBool,
@@ -178,11 +180,13 @@ impl Fs {
         owner: Option<u64>,
     ) -> Result<bool> {
         let writer = self.writer(handle)?;
-        writer.last_owner.store(owner.unwrap_or(0), Relaxed);
+        writer.last_owner.store(owner.filter(|owner| *owner != 0).unwrap_or(ANYONE), Relaxed);
         let Some(drain) = self.drain() else {
             return writer.direct.as_ref().ok_or(Errno::BADF)?.try_write(offset, bytes, owner.is_some());
         };
-        let Ok(_tree) = self.tree.try_read() else { return Ok(false) };
+        let Some(_tree) = self.tree.try_read().ok().filter(|_| !writer.flags.intersects(OFlags::SYNC)) else {
+            return Ok(false);
+        };
         let (path, draft) = self.draft(writer.node)?;
         let path = Path::new(&path);
         self.told(path, drain.try_write(&draft, path, offset, bytes, writer.style(thread)))
@@ -205,7 +209,9 @@ impl Fs {
         let _tree = self.tree.read().await;
         let (path, draft) = self.draft(writer.node)?;
         let path = Path::new(&path);
-        self.told(path, drain.write(&draft, path, offset, &bytes, writer.style(thread)).await)
+        self.told(path, drain.write(&draft, path, offset, &bytes, writer.style(thread)).await)?;
+        // The kernel leaves `O_SYNC` to us where writes go past its cache.
+        if writer.flags.intersects(OFlags::SYNC) { self.told(path, drain.fsync(Some(&draft)).await) } else { Ok(()) }
     }
 
     /// Deals with a `close`. Only the last of a handle's makes its writes count as done.
@@ -224,18 +230,17 @@ impl Fs {
         };
         let (path, draft) = self.draft(writer.node)?;
         let is_shared = self.nodes.lock().get(writer.node)?.edit().writers > 1;
-        if matches!(draft.standing(), Standing::Changed(_)) && !is_shared {
-            let opener = Opener { thread: writer.opener, is_mappable: writer.flags.contains(OFlags::RDWR) };
-            // Failing that, a process that has written nothing is taken for a shell or a forked worker.
-            if has_copies(opener).unwrap_or_else(|| writer.last_owner.load(Relaxed) != closer.owner) {
-                return Ok(());
-            }
-        } else if is_shared && writer.last_owner.load(Relaxed) != closer.owner {
+        if !matches!(draft.standing(), Standing::Changed(_)) {
             return Ok(());
         }
-        if matches!(draft.standing(), Standing::Changed(_)) {
-            self.retire_writer(&writer);
+        // Another handle's descriptors look like this one's. Where they cannot be told apart or seen, a process that
+        // has written nothing is taken for a shell or a forked worker.
+        let opener = Opener { thread: writer.opener, is_mappable: writer.flags.contains(OFlags::RDWR) };
+        let has_written = [closer.owner, ANYONE].contains(&writer.last_owner.load(Relaxed));
+        if has_copies(opener).filter(|has_copies| !(*has_copies && is_shared)).unwrap_or(!has_written) {
+            return Ok(());
         }
+        self.retire_writer(&writer);
         self.told(path.as_ref().as_ref(), drain.close(&draft).await)
     }
 

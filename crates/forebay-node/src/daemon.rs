@@ -66,6 +66,11 @@ struct Daemon {
 /// The process should exit when this returns, which is how its last client learns that all is done.
 pub fn serve(listener: UnixListener, plan: Option<Plan>, mounter: impl Mounter) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(128).build()?;
+    // A task that panicked would leave its work undone and its callers waiting. The journal survives an abort.
+    std::panic::set_hook(Box::new(|panic| {
+        tracing::error!("the daemon has hit a bug, and ends: {panic}");
+        std::process::abort();
+    }));
     let (wake, woken) = mpsc::channel();
     let daemon = Arc::new(Daemon {
         address: Address::of_listener(&listener)?,
@@ -105,7 +110,7 @@ pub fn serve(listener: UnixListener, plan: Option<Plan>, mounter: impl Mounter) 
     if let Ok(running) = daemon.running() {
         // The last task of `run` has seen to this, and told its user.
         if daemon.purpose() == Some(Purpose::Mount) {
-            outcome = daemon.drain_all(None, Reach::All).and(outcome);
+            outcome = daemon.drain_all(None, Reach::All).inspect_err(|error| tracing::error!("{error:#}")).and(outcome);
         }
         runtime.block_on(running.node.close_down());
     }

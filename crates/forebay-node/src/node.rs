@@ -15,6 +15,9 @@ use crate::{Storage, Volume, machine, metrics, open_origin, storage};
 /// A file that has been read takes about 700 bytes while the kernel remembers it, so they get a twelfth of memory.
 const MEMORY_BYTES_PER_OPENED_FILE: u64 = 8 << 10;
 
+/// How long a daemon that is ending waits for its last blocks to be stored.
+const STORE_PATIENCE: std::time::Duration = std::time::Duration::from_secs(1);
+
 /// What one daemon serves.
 pub struct Node {
     /// What it was asked for.
@@ -71,6 +74,9 @@ impl Node {
             self.volumes.iter().filter_map(|volume| volume.fs.drain()).map(|drain| drain.close_down()),
         )
         .await;
+        if let Some(volume) = self.volumes.first() {
+            let _ = tokio::time::timeout(STORE_PATIENCE, volume.cache.pool().settle()).await;
+        }
         self.storage.iter().for_each(|storage| storage.tier.share_uses());
     }
 

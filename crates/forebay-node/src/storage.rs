@@ -60,7 +60,9 @@ impl Storage {
             if storage.is_none() && settings.tier == Some(TierKind::Ssd) {
                 bail!("found no local disk with room for --tier ssd; give one with --cache-dir, or use --tier memory");
             } else if storage.is_none() {
-                tracing::warn!("found no local disk or memory with room for a cache; give one with --cache-dir");
+                tracing::warn!(
+                    "found no local disk or memory with room for a cache, so a bucket is read-only; give one with --cache-dir"
+                );
             }
             return Ok(storage);
         };
@@ -77,7 +79,7 @@ impl Storage {
             Ok(storage) => Ok(Some(storage)),
             Err(error) if matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => {
                 tracing::warn!(
-                    "cannot cache in {shown}: {error}. Going on without; free some space or give another --cache-dir"
+                    "cannot cache in {shown}: {error}. Going on without, so a bucket is read-only; free some space or give another --cache-dir"
                 );
                 Ok(None)
             }

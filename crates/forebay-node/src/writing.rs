@@ -97,10 +97,8 @@ pub(crate) async fn start(
             () if settings.durability == Durability::Node => {
                 bail!("--durability node needs a cache; give a --cache-dir with room")
             }
-            () => {
-                tracing::warn!("writes to a bucket pass through the cache's disk, so without one it is read-only");
-                Writing::Refused
-            }
+            // Writes to a bucket pass through the tier. The warning about that has said so.
+            () => Writing::Refused,
         });
     };
     if Abandoned::any_in_use(&*storage.tier, Some(origin.identity())) {

@@ -87,7 +87,8 @@ impl Tier for DirectoryTier {
                     self.root.display()
                 );
             });
-            self.discard(block);
+            // On a full disk, this makes room for the next.
+            let _ = self.books.lock().transaction(|books| books.evict(SegmentId::of(block)));
             false
         })
     }
@@ -121,7 +122,15 @@ impl Tier for DirectoryTier {
 
     fn discard(&self, block: BlockId) {
         // Where even this fails, the next read finds the same damage and goes to the origin again.
-        let _ = self.books.lock().transaction(|books| books.evict(SegmentId::of(block)));
+        let _ = self.books.lock().transaction(|books| {
+            let id = SegmentId::of(block);
+            let Some(mut contents) = books.index.get(id).map(|segment| segment.contents) else { return Ok(()) };
+            contents.present &= !block_bit(block);
+            // The file that was read may be one that has been deleted or replaced.
+            self.files.close(id);
+            books.record(Change::Hold(id, contents));
+            Ok(())
+        });
     }
 
     fn leftovers_reused(&self) -> u64 {

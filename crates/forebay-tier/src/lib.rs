@@ -121,7 +121,7 @@ pub trait Tier: Send + Sync + 'static {
     /// Says that these blocks will soon be read.
     fn expect_reads(&self, object: ObjectId, blocks: Range<u32>);
 
-    /// Drops a block that proved damaged, and perhaps its neighbours.
+    /// Drops a block that proved damaged.
     fn discard(&self, block: BlockId);
 
     /// How many blocks left over from earlier processes have been used again.

@@ -16,6 +16,15 @@ pub fn end_with_parent(command: &mut Command) -> &mut Command {
     unsafe { command.pre_exec(|| Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?)) }
 }
 
+/// Has the allocator give large buffers back at once. By default it learns to keep them, once for each thread.
+pub fn return_large_buffers() {
+    #[cfg(target_env = "gnu")]
+    for (setting, bytes) in [(nix::libc::M_MMAP_THRESHOLD, 2 << 20), (nix::libc::M_TRIM_THRESHOLD, 8 << 20)] {
+        // SAFETY: it only sets a number, under the allocator's own lock.
+        unsafe { nix::libc::mallopt(setting, bytes) };
+    }
+}
+
 /// A copy of a descriptor that this process was started with.
 pub fn inherited(number: RawFd) -> io::Result<OwnedFd> {
     fs::symlink_metadata(format!("/proc/self/fd/{number}"))?;

@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 
 use super::Catalog;
 
-const LISTINGS_MAX: usize = 16;
+const LISTINGS_MAX: usize = 48;
 const BATCH_NAMES: usize = 256;
 
 /// A file, or a directory that could not be listed.

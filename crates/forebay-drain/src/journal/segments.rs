@@ -16,7 +16,7 @@ const LANES: usize = 4;
 const SEGMENTS_PER_TIER: u64 = 128;
 const SEGMENT_BYTES_RANGE: Range<u64> = 64 << 10..512 << 20;
 /// Bytes are started on their way to the medium in runs of this length.
-const WRITEBACK_BYTES: u64 = 4 << 20;
+const WRITEBACK_BYTES: u64 = 8 << 20;
 
 struct Segment {
     blob: Arc<dyn Blob>,
@@ -54,7 +54,8 @@ impl Place {
         let [start, end] =
             [position, position + seal(self.chunk).sealed_bytes() as u64].map(|at| at - at % WRITEBACK_BYTES);
         if eagerly && start < end {
-            self.blob.start_sync(start..end);
+            let blob = self.blob.clone();
+            tokio::task::spawn_blocking(move || blob.start_sync(start..end));
         }
         Ok(())
     }
