@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from cluster import Cluster
 from gateway import Gateway
 from harness import Forebay
 from origins import Bucket, Directory
@@ -51,7 +52,7 @@ def forbid_skip(report, node):
 def bed():
     if not is_isolated():
         pytest.skip("the testbed needs root")
-    bed = Testbed(head_mbit=LINK_MBIT)
+    bed = Testbed(nodes=4, head_mbit=LINK_MBIT)
     bed.install(BINARY).rename(bed.root / "bin/forebay")
     bed.serve_shared()
     bed.enter("node0")
@@ -76,6 +77,13 @@ def forebay(bed, request):
     yield forebay
     watchdog.cancel()
     forebay.close()
+
+
+@pytest.fixture
+def cluster(bed, forebay):
+    cluster = Cluster(bed, forebay)
+    yield cluster
+    cluster.close()
 
 
 @pytest.fixture

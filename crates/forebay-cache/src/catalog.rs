@@ -120,10 +120,10 @@ impl Catalog {
         let watch = Watch::new(self, directory);
         let heard = OptionFuture::from(hearsay.map(|hearsay| hearsay.stat(path, expected))).await.flatten();
         // What this node has seen for itself is never taken back by an older answer.
-        let is_news = |(_, age): &(_, Duration)| {
-            let mut records = self.records.lock();
+        let is_news = |(attr, age): &(Option<Attr>, Duration)| {
+            let (ttl, mut records) = (self.ttl_of(attr.as_ref()), self.records.lock());
             let seen = records.get(directory, name).map(|record| record.asked).max(records.listed(directory));
-            seen <= Some(before(watch.began, *age))
+            *age <= ttl && seen <= Some(before(watch.began, *age))
         };
         let (attr, age) = match heard.filter(is_news) {
             Some(heard) => heard,

@@ -26,7 +26,7 @@ pub trait BlockSource: Send + Sync + 'static {
 
 /// What the origin has told others. Each answer comes with its age at the time of the call; `None` means "ask it".
 pub trait Hearsay: Send + Sync + 'static {
-    /// What is at `path`, within the TTLs.
+    /// What is at `path`.
     fn stat<'a>(&'a self, path: &'a Path, expected: Option<Kind>) -> BoxFuture<'a, Option<(Option<Attr>, Duration)>>;
 
     /// All of a directory, if that is at most `names_max` names, as it was at most `age_max` ago.

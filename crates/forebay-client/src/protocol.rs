@@ -142,6 +142,8 @@ pub struct Status {
     pub peer_read_bytes: u64,
     /// Bytes of files sent to peers.
     pub peer_served_bytes: u64,
+    /// Bytes read here or served from here that had been fetched for another node already.
+    pub peer_saved_bytes: u64,
     /// Written, and not yet at the origin.
     pub pending_bytes: u64,
     /// Files and names that have changed, and not yet at the origin.

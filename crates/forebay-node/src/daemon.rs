@@ -209,6 +209,9 @@ impl Daemon {
                     );
                 }
                 self.drain_all(Some(client), if is_last { Reach::All } else { Reach::Closed })?;
+                if is_last {
+                    self.runtime.block_on(node.linger());
+                }
             }
             Request::Hurry => {
                 self.hurry();
@@ -264,6 +267,7 @@ impl Daemon {
     }
 
     fn hurry(&self) {
+        self.running().into_iter().for_each(|running| running.node.stop_lingering());
         let volumes = self.running().into_iter().flat_map(|running| &running.node.volumes);
         volumes.filter_map(|volume| volume.fs.drain()).for_each(|drain| drain.hurry());
     }

@@ -7,6 +7,8 @@ mod metrics;
 mod node;
 mod profile;
 mod recover;
+mod sharing;
+mod stage;
 mod storage;
 mod volume;
 mod warm;
@@ -15,6 +17,7 @@ mod writing;
 pub use daemon::{Mounted, Mounter, serve};
 pub use node::Node;
 pub use recover::recover;
+pub use stage::{Staged, stage};
 pub use storage::Storage;
 pub use volume::{Volume, open_origin};
 

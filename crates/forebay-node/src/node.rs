@@ -6,10 +6,11 @@ use std::sync::Arc;
 use anyhow::Result;
 use forebay_cache::Pool;
 use forebay_client::{ADDRESS_ATTRIBUTE, Address, Plan, Purpose, Status};
-use forebay_config::Settings;
+use forebay_config::{Settings, Tier};
 use forebay_fs::Owners;
 use parking_lot::Mutex;
 
+use crate::sharing::Sharing;
 use crate::{Storage, Volume, machine, metrics, open_origin, storage};
 
 /// A file that has been read takes about 700 bytes while the kernel remembers it, so they get a twelfth of memory.
@@ -28,6 +29,7 @@ pub struct Node {
     pub volumes: Vec<Arc<Volume>>,
     /// The plan's settings, with the profile that is now in force.
     pub(crate) current: Mutex<Settings>,
+    sharing: Option<Sharing>,
 }
 
 impl Node {
@@ -39,33 +41,56 @@ impl Node {
         // A daemon stays outside the namespace of `run`, so those mounts hide nothing from it.
         let covered = plan.mounts.iter().filter(|_| plan.purpose == Purpose::Mount).map(|mount| Path::new(&mount.at));
         let storage = Storage::open(settings, &covered.collect::<Vec<_>>())?;
-        let tier = storage.as_ref().filter(|_| settings.cache_size != Some(0)).map(|storage| storage.tier.clone());
+        let tier = storage.as_ref().and_then(|storage| storage.blocks(settings));
         let pool = Pool::new(tier, storage::policy(settings), settings.buffer_size);
+        let identities: Vec<_> = origins.iter().map(|(_, origin)| origin.identity()).collect();
+        let sharing = Sharing::start(settings, plan.purpose == Purpose::Run, &identities).await?;
         let mut volumes = Vec::new();
         for (number, origin) in origins.into_iter().enumerate() {
             let address = Some((ADDRESS_ATTRIBUTE.into(), address.attribute_prefix(number).into()));
             let options = forebay_fs::Options { address, ..fs_options(&plan) };
-            volumes.push(Arc::new(Volume::new(origin, settings, &pool, storage.as_ref(), options).await?));
+            volumes.push(Arc::new(
+                Volume::new(origin, settings, &pool, storage.as_ref(), sharing.as_ref(), options).await?,
+            ));
         }
         metrics::start(settings, &volumes, storage.as_ref().map(|storage| storage.tier.clone())).await?;
-        Ok(Self { current: Mutex::new(settings.clone()), plan, storage, volumes })
+        Ok(Self { current: Mutex::new(settings.clone()), plan, storage, volumes, sharing })
     }
 
     /// The state of each volume, but for where it is mounted.
     pub fn status(&self) -> Vec<Status> {
         let (settings, storage) = (&self.plan.settings, self.storage.as_ref());
-        let usage = storage.map(|storage| storage.tier.usage()).unwrap_or_default();
+        let cache = storage.map(|storage| match &storage.global {
+            Some((tier, directory)) => (Tier::BurstBuffer, directory, tier.usage()),
+            None => (storage.kind, &storage.directory, storage.tier.usage()),
+        });
+        let usage = cache.map(|(.., usage)| usage).unwrap_or_default();
+        let peers = self.sharing.as_ref().map(|sharing| sharing.exchange.report()).unwrap_or_default();
         let status = |volume: &Arc<Volume>| Status {
             pid: std::process::id(),
             profile: self.current.lock().profile.map(|profile| profile.to_string()),
             durability: if settings.read_only { "read-only" } else { settings.durability.as_str() }.into(),
-            tier: storage.map_or("none", |storage| storage.kind.as_str()).into(),
-            cache_dir: storage.map(|storage| storage.directory.display().to_string()).unwrap_or_default(),
+            tier: cache.map_or("none", |(kind, ..)| kind.as_str()).into(),
+            cache_dir: cache.map(|(_, directory, _)| directory.display().to_string()).unwrap_or_default(),
+            peers: peers.peers,
+            peers_unreachable: peers.unreachable,
             capacity_bytes: usage.capacity_bytes,
             cached_bytes: usage.cached_bytes,
             ..volume.status()
         };
         self.volumes.iter().map(status).collect()
+    }
+
+    /// Serves the job's other nodes for as long as they read, within the limit.
+    pub async fn linger(&self) {
+        if let Some(sharing) = &self.sharing {
+            sharing.linger().await;
+        }
+    }
+
+    /// Says that the job is being ended, so that there is no time to linger.
+    pub fn stop_lingering(&self) {
+        self.sharing.iter().for_each(Sharing::hurry);
     }
 
     /// Stops the drains, and lets the tier's other users know what was read.

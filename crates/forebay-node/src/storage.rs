@@ -4,11 +4,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use forebay_cache::Policy;
 use forebay_config::{Settings, Tier as TierKind};
 use forebay_origin::{FileSystem, Medium};
-use forebay_tier::{DirectoryTier, Tier};
+use forebay_tier::{DirectoryTier, GlobalTier, Tier};
 
 use crate::{human_bytes, machine};
 
@@ -32,6 +32,8 @@ pub struct Storage {
     pub directory: PathBuf,
     /// Whether Forebay chose the directory.
     pub chosen: bool,
+    /// A burst buffer, and its directory. It then has the blocks, and the above only what is written.
+    pub global: Option<(Arc<dyn Tier>, PathBuf)>,
 }
 
 pub(crate) fn policy(settings: &Settings) -> Policy {
@@ -55,6 +57,10 @@ impl Storage {
             existing.is_some_and(|existing| covered.iter().any(|mountpoint| existing.starts_with(mountpoint)))
         };
         let Some(directory) = &settings.cache_dir else {
+            ensure!(
+                settings.tier != Some(TierKind::BurstBuffer),
+                "--tier burst-buffer needs a --cache-dir, on a file system that all nodes see"
+            );
             let mut usable = candidates(settings.tier).into_iter().filter(|directory| !is_covered(directory));
             let storage = usable.find_map(|directory| Self::open_in(&directory, settings).ok());
             if storage.is_none() && settings.tier == Some(TierKind::Ssd) {
@@ -70,6 +76,14 @@ impl Storage {
             bail!("the mount would hide the cache directory {}; give a --cache-dir outside it", directory.display());
         }
         let shown = directory.display();
+        if settings.tier == Some(TierKind::BurstBuffer) {
+            let own = Settings { tier: None, cache_dir: None, cache_size: None, ..settings.clone() };
+            let Some(local) = Self::open(&own, covered)? else { return Ok(None) };
+            return local
+                .with_global(directory, settings)
+                .map(Some)
+                .with_context(|| format!("cannot cache in {shown}"));
+        }
         match Self::open_in(directory, settings) {
             Ok(storage) if settings.tier == Some(TierKind::Memory) && storage.kind != TierKind::Memory => {
                 bail!(
@@ -85,6 +99,11 @@ impl Storage {
             }
             Err(error) => bail!("cannot cache in {shown}: {error}; give a --cache-dir that you can write to"),
         }
+    }
+
+    /// Where blocks are kept, unless the cache is off.
+    pub(crate) fn blocks(&self, settings: &Settings) -> Option<Arc<dyn Tier>> {
+        (settings.cache_size != Some(0)).then(|| self.global.as_ref().map_or(&self.tier, |(tier, _)| tier).clone())
     }
 
     /// Where a user's tier is inside a cache directory, which others may share.
@@ -118,9 +137,22 @@ impl Storage {
 
     /// One line for the user.
     pub fn describe(&self) -> String {
+        if let Some((tier, directory)) = &self.global {
+            let size = human_bytes(tier.usage().capacity_bytes);
+            return format!("caching up to {size} for all nodes, in {}", global_root(directory).display());
+        }
         let medium = if self.kind == TierKind::Memory { "memory" } else { "disk" };
         let size = human_bytes(self.tier.usage().capacity_bytes);
         format!("caching up to {size} on {medium}, in {}", Self::tier_root(&self.directory).display())
+    }
+
+    fn with_global(self, directory: &Path, settings: &Settings) -> io::Result<Self> {
+        std::fs::create_dir_all(directory)?;
+        // Unlike the free space, this is the same for every node and job.
+        let half = rustix::fs::statvfs(directory).map(|space| space.f_blocks.saturating_mul(space.f_frsize) / 2)?;
+        let capacity_bytes = settings.cache_size.filter(|size| *size > 0).unwrap_or(half);
+        let tier = GlobalTier::open(&global_root(directory), capacity_bytes, self.tier.clone())?;
+        Ok(Self { global: Some((Arc::new(tier), directory.into())), chosen: false, ..self })
     }
 
     fn open_in(directory: &Path, settings: &Settings) -> io::Result<Self> {
@@ -141,8 +173,18 @@ impl Storage {
         }
         tier.resize(capacity_bytes)?;
         let kind = if in_memory { TierKind::Memory } else { TierKind::Ssd };
-        Ok(Self { tier: Arc::new(tier), kind, directory: directory.into(), chosen: settings.cache_dir.is_none() })
+        Ok(Self {
+            tier: Arc::new(tier),
+            kind,
+            directory: directory.into(),
+            chosen: settings.cache_dir.is_none(),
+            global: None,
+        })
     }
+}
+
+fn global_root(directory: &Path) -> PathBuf {
+    Storage::tier_root(directory).with_extension("global")
 }
 
 fn free_bytes(directory: &Path) -> u64 {

@@ -12,9 +12,11 @@ use forebay_client::{Burst, Status};
 use forebay_config::Settings;
 use forebay_fs::{CacheMirror, Fs, Stale};
 use forebay_origin::{Location, Origin, OriginOptions};
+use forebay_peers::SharedOrigin;
 use parking_lot::Mutex;
 use tokio::sync::mpsc::UnboundedReceiver;
 
+use crate::sharing::{Sharing, is_common};
 use crate::{Storage, writing};
 
 /// One origin as a file system.
@@ -28,6 +30,7 @@ pub struct Volume {
     pub(crate) origin: Arc<dyn Origin>,
     pub(crate) cache: Arc<Cache>,
     pub(crate) catalog: Arc<Catalog>,
+    shared: Option<SharedOrigin>,
 }
 
 /// Connects to the origin that `text` and the settings name.
@@ -75,22 +78,36 @@ impl Volume {
         settings: &Settings,
         pool: &Arc<Pool>,
         storage: Option<&Storage>,
+        sharing: Option<&Sharing>,
         options: forebay_fs::Options,
     ) -> Result<Self> {
-        let cache = Cache::new(pool.clone(), origin.clone(), cache_options(&location, settings)?);
+        let cache_options = cache_options(&location, settings)?;
+        let (cache, shared) = match sharing {
+            Some(sharing) => {
+                let (cache, shared) =
+                    sharing.cache(&origin, pool, settings, (catalog_options(settings), cache_options));
+                (cache, Some(shared))
+            }
+            None => (Cache::new(pool.clone(), origin.clone(), cache_options), None),
+        };
         // Metadata spills even with the file cache off.
         let catalog = Catalog::new(origin.clone(), storage.map(|it| it.tier.clone()), catalog_options(settings));
         let mirror = CacheMirror { origin: origin.clone(), cache: cache.clone(), catalog: catalog.clone() };
         let writing = writing::start(&location, &origin, mirror, settings, storage).await?;
         let options = forebay_fs::Options { writing, ..options };
         let (fs, corrections) = Fs::new(origin.clone(), cache.clone(), catalog.clone(), options).await?;
-        Ok(Self { location, fs, corrections: Mutex::new(Some(corrections)), origin, cache, catalog })
+        // Only now, so that mounting waits for no peer.
+        if let Some(shared) = shared.clone().filter(|_| is_common(&location)) {
+            catalog.listen_to(Arc::new(shared));
+        }
+        Ok(Self { shared, location, fs, corrections: Mutex::new(Some(corrections)), origin, cache, catalog })
     }
 
     /// The part of the status that is this origin's own.
     pub(crate) fn status(&self) -> Status {
         let (served, traffic) = (self.cache.served(), self.origin.traffic());
         let read_bytes = served.hit_bytes + served.miss_bytes;
+        let peers = self.shared.as_ref().map(SharedOrigin::traffic).unwrap_or_default();
         let report = self.fs.drain().map(|drain| drain.report()).unwrap_or_default();
         let burst = |burst: forebay_drain::Burst| Burst {
             started: burst.started.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
@@ -110,6 +127,9 @@ impl Volume {
             origin_retries: traffic.retries,
             origin_read_bytes: traffic.bytes_in,
             origin_written_bytes: traffic.bytes_out,
+            peer_read_bytes: peers.read_bytes,
+            peer_served_bytes: peers.served_bytes,
+            peer_saved_bytes: peers.saved_bytes,
             errors: traffic
                 .retrying
                 .map(|reason| format!("retrying: {reason}"))

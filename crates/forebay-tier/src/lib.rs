@@ -4,6 +4,7 @@
 //! promises nothing about what it reads back: callers [`seal`] what they store.
 
 mod directory;
+mod global;
 mod index;
 mod ledger;
 pub mod seal;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use directory::DirectoryTier;
+pub use global::GlobalTier;
 
 /// The most bytes that one block may hold: a mebibyte, and a page for its checksums.
 pub const BLOCK_BYTES_MAX: usize = (1 << 20) + 4096;

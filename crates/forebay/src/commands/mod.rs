@@ -10,6 +10,7 @@ pub mod pack;
 pub mod recover;
 pub mod run;
 pub mod set;
+pub mod stage;
 pub mod status;
 pub mod sync;
 pub mod unmount;

@@ -13,6 +13,7 @@ use anyhow::{Context, Result, bail};
 use forebay_client::{Address, MountPlan, Plan, Purpose, Reply, Request};
 use forebay_config::{Options, Settings};
 use forebay_origin::Location;
+use forebay_peers::Launch;
 use forebay_tier::ObjectId;
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal};
@@ -161,7 +162,8 @@ fn address(plan: &Plan) -> Result<Address> {
     let variables: BTreeMap<_, _> = std::env::vars_os().filter(|(name, _)| identifies(name)).collect();
     let namespace = std::fs::metadata("/proc/self/ns/mnt").context("Forebay needs /proc")?.ino();
     let user = (rustix::process::geteuid(), rustix::process::getegid(), rustix::process::getgroups()?);
-    let context = format!("{} {namespace} {user:?} {variables:?}", env!("CARGO_PKG_VERSION"));
+    let launch = Launch::find(plan.settings.peers.as_deref(), true);
+    let context = format!("{} {namespace} {user:?} {variables:?} {launch:?}", env!("CARGO_PKG_VERSION"));
     Ok(Address::of(ObjectId::of(&[&serde_json::to_vec(&plan)?, context.as_bytes()])))
 }
 

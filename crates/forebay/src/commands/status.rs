@@ -13,7 +13,7 @@ use crate::terminal::say;
 
 const WATCH_PERIOD: Duration = Duration::from_secs(1);
 
-/// Show a mount's hit rate, origin traffic and pending writes
+/// Show a mount's hit rate, origin and peer traffic, and pending writes
 #[derive(clap::Args)]
 pub struct Status {
     /// A path in a mount, or in a directory that a `forebay run` covers
@@ -85,12 +85,34 @@ fn table(report: &Report, previous: Option<&Report>) -> String {
         ("requests", format!("{}, of which {} retries", report.origin_requests, report.origin_retries)),
         ("pending", format!("{} in {} changes", human_bytes(report.pending_bytes), report.pending_changes)),
     ];
+    if report.peers > 0 {
+        let (read, served) = (amount(|it| it.peer_read_bytes), amount(|it| it.peer_served_bytes));
+        let saved = amount(|it| it.peer_saved_bytes);
+        let (all, missing) = (report.peers, report.peers_unreachable);
+        rows.push((
+            "peers",
+            format!("{read} read, {served} served, {saved} saved; {all} nodes, of which {missing} out of reach"),
+        ));
+        rows.extend(futility(report).map(|reason| ("sharing", format!("has saved nothing: {reason}"))));
+    }
     rows.extend(report.bursts.iter().map(|burst| ("burst", describe(burst))));
     rows.extend(report.errors.iter().map(|error| ("error", error.clone())));
     rows.extend(
         report.warnings.iter().filter(|it| !report.errors.contains(it)).map(|warning| ("warning", warning.clone())),
     );
     rows.into_iter().map(|(name, value)| format!("{name:9} {value}")).collect::<Vec<_>>().join("\n")
+}
+
+/// Why the peers have been of no use, if so.
+fn futility(report: &Report) -> Option<&'static str> {
+    if report.origin_read_bytes == 0 {
+        None
+    } else if report.peer_read_bytes + report.peer_served_bytes == 0 && report.peers_unreachable > 0 {
+        Some("peers are out of reach")
+    } else {
+        // Blocks are fetched by their owners, so even nodes that read different files trade bytes.
+        (report.peer_saved_bytes == 0).then_some("no two nodes have read the same bytes through this one")
+    }
 }
 
 fn describe(burst: &Burst) -> String {
