@@ -154,6 +154,11 @@ impl Cache {
         }
     }
 
+    /// Whether the job's other nodes fetch a file from the same source.
+    pub(crate) fn is_shared(&self, file: &CachedFile) -> bool {
+        self.source.deserves_copy(&file.attr, 0).is_some()
+    }
+
     /// One whole block, if the tier has it. Blocks.
     pub fn stored_block(&self, file: &CachedFile, index: u32) -> Option<Bytes> {
         let (span, mut bytes) = (file.span(index), Vec::new());
