@@ -74,6 +74,17 @@ def test_a_file_that_becomes_a_directory_and_back(forebay, origin):
     assert (mount / "a").read_text() == "again"
 
 
+def test_a_directory_that_becomes_a_symlink_is_followed(forebay):
+    origin = Directory(forebay.home / "origin")
+    origin.put("data/file", b"old")
+    origin.put("new/file", b"new")
+    mount = forebay.mount(origin)
+    assert (mount / "data/file").read_bytes() == b"old"
+    (origin.path / "data").rename(origin.path / "old")
+    (origin.path / "data").symlink_to("new")
+    assert (mount / "data/file").read_bytes() == b"new"
+
+
 def test_a_ttl_hides_a_change_for_that_long(forebay, s3):
     s3.put("a", b"old")
     path = forebay.mount(s3, "--metadata-cache-ttl-secs=1") / "a"

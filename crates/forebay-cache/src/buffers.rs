@@ -12,8 +12,10 @@ use forebay_tier::BlockId;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce};
 
-/// How long a block that was fetched ahead, and that the tier refused, is kept from making way for others like it.
+/// How long a block that was fetched ahead is kept from making way for others like it: if the tier refused it, and if
+/// it has it, for now.
 const UNREAD_PATIENCE: Duration = Duration::from_secs(10);
+const STORED_UNREAD_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A block that has been asked for.
 #[derive(Default)]
@@ -45,8 +47,7 @@ pub(crate) enum Claim {
 /// Settled slots make way in this order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Turn {
-    only_copy_unread: bool,
-    since: Instant,
+    kept_until: Instant,
     serial: u64,
 }
 
@@ -95,7 +96,7 @@ impl Buffers {
         };
         while slots.used_bytes + bytes > limit {
             let Some((turn, &oldest)) = slots.settled.first_key_value() else { return Claim::NoRoom };
-            if turn.only_copy_unread && need == Need::Soon && turn.since.elapsed() < UNREAD_PATIENCE {
+            if need == Need::Soon && Instant::now() < turn.kept_until {
                 return Claim::NoRoom;
             }
             slots.remove(oldest);
@@ -140,7 +141,8 @@ impl Slots {
             return self.remove(block);
         }
         self.serial += 1;
-        let turn = Turn { only_copy_unread: slot.awaits_reader && !stored, since: Instant::now(), serial: self.serial };
+        let patience = if stored { STORED_UNREAD_PATIENCE } else { UNREAD_PATIENCE };
+        let turn = Turn { kept_until: Instant::now() + patience * slot.awaits_reader.into(), serial: self.serial };
         if let Some(old) = slot.turn.replace(turn) {
             self.settled.remove(&old);
         }

@@ -32,7 +32,7 @@ pub enum Kind {
 pub struct Version(pub Box<[u8]>);
 
 /// What a directory origin keeps of a file and a bucket does not.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Eq, Serialize, Deserialize)]
 pub struct Ownership {
     /// The owner.
     pub uid: u32,
@@ -50,6 +50,14 @@ pub struct Ownership {
     /// When anything about it last changed.
     #[serde(with = "crate::stored::time")]
     pub changed: SystemTime,
+}
+
+/// Reading a file does not change it, so when that last happened is left out.
+impl PartialEq for Ownership {
+    fn eq(&self, other: &Self) -> bool {
+        let facts = |it: &Self| (it.uid, it.gid, it.links, it.inode, it.device, it.changed);
+        facts(self) == facts(other)
+    }
 }
 
 /// A file's attributes at one moment.

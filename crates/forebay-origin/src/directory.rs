@@ -88,7 +88,11 @@ impl Origin for Directory {
     }
 
     async fn stat(&self, path: &Path, expected: Option<Kind>) -> Result<Attr> {
-        self.at(path, move |root, path| Ok(root.describe(&root.current_status(path, expected)?))).await
+        let look = move |root: &Root, path: &Path| match root.current_status(path, expected) {
+            Err(Errno::NOENT) if root.is_behind_symlink(path) => Err(Error::Changed),
+            status => Ok(root.describe(&status?)),
+        };
+        self.at(path, look).await
     }
 
     fn list(&self, directory: &Path) -> BoxStream<'static, Result<Vec<Entry>>> {

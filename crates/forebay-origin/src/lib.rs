@@ -80,7 +80,8 @@ pub trait Origin: Writable {
     /// Tells this origin from every other, the same way in every process. Holds no secret.
     fn identity(&self) -> &str;
 
-    /// What is at `path` now, past any cache between here and the store. Symlinks are not followed.
+    /// What is at `path` now, past any cache between here and the store. Symlinks are not followed:
+    /// a path through one is [`Error::Changed`], since the caller took that for a directory.
     ///
     /// If it is still of the `expected` kind, a bucket answers in one request.
     async fn stat(&self, path: &Path, expected: Option<Kind>) -> Result<Attr>;

@@ -64,6 +64,24 @@ fn blocks_outlive_the_process_and_the_ledger() {
 }
 
 #[test]
+fn any_damage_to_the_ledger_leaves_the_books_right() {
+    let (medium, mut random) = (Medium(tempfile::tempdir_in("/dev/shm").unwrap()), fastrand::Rng::with_seed(1));
+    let tier = medium.open(MIB);
+    assert!((0..20).all(|object| put(&tier, block(object, 0), 1000, Displace::Nothing)));
+    for _ in 0..200 {
+        let mut ledger = fs::read(medium.root().join("ledger")).unwrap();
+        let at = random.usize(..ledger.len());
+        match random.bool() {
+            true => ledger[at] ^= 1 << random.u8(..8),
+            false => random.fill(&mut ledger[at..]),
+        }
+        fs::write(medium.root().join("ledger"), ledger).unwrap();
+        assert_eq!(medium.open(MIB).usage(), tier.usage());
+        assert_eq!(tier.usage().cached_bytes / 4096, 21);
+    }
+}
+
+#[test]
 fn one_budget_holds_for_all_who_share_it() {
     on_each_medium(|medium| {
         std::thread::scope(|scope| {

@@ -7,6 +7,7 @@ mod crashing_tier;
 mod ordering;
 mod program;
 mod random_work;
+mod stored;
 
 fn seeds(usual: u64) -> std::ops::Range<u64> {
     0..std::env::var("MODEL_SEEDS").map_or(usual, |count| count.parse().unwrap())

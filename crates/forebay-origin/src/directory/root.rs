@@ -159,6 +159,14 @@ impl Root {
         Ok(place)
     }
 
+    /// Whether what a caller took for a directory above `path` is a symlink.
+    pub fn is_behind_symlink(&self, path: &Path) -> bool {
+        let reached = path.ancestors().enumerate().find_map(|(height, above)| Some((height, self.place(above).ok()?)));
+        let is_symlink =
+            |place: &Place<'_>| place.status(AtFlags::STATX_DONT_SYNC).is_ok_and(|it| it.kind() == Kind::Symlink);
+        reached.is_some_and(|(height, place)| height > 0 && is_symlink(&place))
+    }
+
     /// The status at the server, not the one that this node has cached.
     pub fn current_status(&self, path: &Path, expected: Option<Kind>) -> Result<Status, Errno> {
         let look = || self.revalidate(&self.place(path)?, expected);

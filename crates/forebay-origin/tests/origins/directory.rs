@@ -19,7 +19,7 @@ async fn symlinks_are_shown_and_never_followed() {
     assert_eq!(store.names("").await, ["dir", "link"]);
     assert_eq!(store.origin.stat(Path::new("link"), Some(Kind::File)).await.unwrap().kind, Kind::Symlink);
     assert_eq!(store.origin.read_link(Path::new("link")).await.unwrap(), Path::new("dir"));
-    assert_eq!(store.stat("link/file").await, Err(Error::NotFound));
+    assert_eq!(store.stat("link/file").await, Err(Error::Changed));
     assert_eq!(store.origin.list(Path::new("link")).try_concat().await, Err(Error::NotFound));
 }
 
