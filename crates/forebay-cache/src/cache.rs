@@ -49,6 +49,8 @@ pub struct CachedFile {
     /// What its blocks are kept under. Two files with one object have the same bytes.
     pub object: ObjectId,
     keep: bool,
+    /// Whether reading it leads to no fetching ahead.
+    pub(crate) on_demand: bool,
     filling: AtomicBool,
     readahead: Mutex<Readahead>,
 }
@@ -115,8 +117,10 @@ impl Cache {
         let is_trusted = attr.is_settled() || object != name;
         let object = if is_trusted { object } else { self.name(path, attr, &attr.version.0) };
         let keep = is_trusted && self.admits(path);
+        // A program loads a small part of its libraries, and the rest would cross the one link that all nodes wait on.
+        let on_demand = self.source.deserves_copy(attr, 0).is_some() && is_code(path);
         let (filling, readahead) = Default::default();
-        Arc::new(CachedFile { path: path.into(), attr: attr.clone(), object, keep, filling, readahead })
+        Arc::new(CachedFile { path: path.into(), attr: attr.clone(), object, keep, on_demand, filling, readahead })
     }
 
     /// Whether the tier should keep the file at `path`.
@@ -154,11 +158,6 @@ impl Cache {
         }
     }
 
-    /// Whether the job's other nodes fetch a file from the same source.
-    pub(crate) fn is_shared(&self, file: &CachedFile) -> bool {
-        self.source.deserves_copy(&file.attr, 0).is_some()
-    }
-
     /// One whole block, if the tier has it. Blocks.
     pub fn stored_block(&self, file: &CachedFile, index: u32) -> Option<Bytes> {
         let (span, mut bytes) = (file.span(index), Vec::new());
@@ -177,7 +176,7 @@ impl Cache {
         if range.is_empty() {
             return Ok(Bytes::new());
         }
-        if file.attr.size > BLOCK_BYTES {
+        if file.attr.size > BLOCK_BYTES && !file.on_demand {
             let window_max = self.pool.buffers.capacity_bytes / 3 * 2;
             file.readahead.lock().note(range.clone(), file.attr.size, window_max, |blocks| self.prefetch(file, blocks));
         }
@@ -353,6 +352,11 @@ impl Cache {
         let (origin, path) = (self.source.identity().as_bytes(), path.as_os_str().as_bytes());
         ObjectId::of(&[origin, path, version, &attr.size.to_le_bytes()])
     }
+}
+
+fn is_code(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+    name.split(|byte| *byte == b'.').skip(1).any(|ending| matches!(ending, b"py" | b"pyc" | b"so"))
 }
 
 /// Cuts a source's chunks into blocks.

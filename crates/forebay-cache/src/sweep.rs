@@ -81,11 +81,6 @@ fn extension(path: &Path) -> &OsStr {
     path.extension().filter(|ending| !ending.as_encoded_bytes().iter().all(u8::is_ascii_digit)).unwrap_or_default()
 }
 
-fn is_code(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
-    name.split(|byte| *byte == b'.').skip(1).any(|ending| matches!(ending, b"py" | b"pyc" | b"so"))
-}
-
 impl Sweeper {
     /// A sweeper that finds files in `catalog` and puts them in `cache`.
     pub fn new(cache: Arc<Cache>, catalog: Arc<Catalog>) -> Arc<Self> {
@@ -103,11 +98,7 @@ impl Sweeper {
 
     /// Notes that the job is about to read a file for the first time.
     pub fn note(self: &Arc<Self>, file: &CachedFile) {
-        if file.attr.size > SMALL_BYTES_MAX || !self.cache.admits(&file.path) {
-            return;
-        }
-        // A program loads a small part of its libraries, and the rest would cross the one link that all nodes wait on.
-        if is_code(&file.path) && self.cache.is_shared(file) {
+        if file.attr.size > SMALL_BYTES_MAX || file.on_demand || !self.cache.admits(&file.path) {
             return;
         }
         if self.credit.available_permits() < CREDIT_MAX {
