@@ -49,6 +49,7 @@ BUCKET = {
     "symlink::changed_parent_time_success: Timestamps*": BARE_DIRECTORIES,
     "unlink::update_mtime_ctime_success_folder::*: Timestamps*": BARE_DIRECTORIES,
     "rename::updates_link_parent: *": BARE_DIRECTORIES,
+    "rename::write_access_required_subdir: *": "a bucket does not keep the mode that lets the case's user in",
     "*::permission_bits_from_mode: assertion `left == right` failed": "of a new file's mode, a bucket keeps only an executable's",
 }
 NODE = {

@@ -20,6 +20,7 @@ use crate::model::{Model, Record};
 
 /// The budget is reserved in steps of up to this much.
 const RESERVATION_STEP_BYTES_MAX: u64 = 16 << 20;
+const SYNCS_AT_ONCE: usize = 8;
 /// A log is started afresh once it is this long, and mostly history.
 const COMPACTION_BYTES_MIN: u64 = 1 << 20;
 
@@ -52,9 +53,19 @@ pub(crate) struct SyncPlan {
 }
 
 impl SyncPlan {
+    /// Syncs side by side, so that the file system can make them one commit.
     pub fn sync_payload(&self) -> io::Result<()> {
-        self.segments.iter().try_for_each(|segment| segment.sync())?;
-        self.vault.as_ref().map_or(Ok(()), |vault| vault.sync())
+        let sync = |segments: &[Arc<dyn Blob>]| segments.iter().try_for_each(|segment| segment.sync());
+        if self.segments.len() <= 1 && self.vault.is_none() {
+            return sync(&self.segments);
+        }
+        std::thread::scope(|scope| {
+            let shares = self.segments.chunks(self.segments.len().div_ceil(SYNCS_AT_ONCE).max(1));
+            let threads: Vec<_> =
+                shares.map(|share| std::thread::Builder::new().spawn_scoped(scope, move || sync(share))).collect();
+            let names = self.vault.as_ref().map_or(Ok(()), |vault| vault.sync());
+            threads.into_iter().try_for_each(|thread| thread?.join().map_err(|_| io::ErrorKind::Other)?).and(names)
+        })
     }
 }
 

@@ -17,13 +17,16 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once};
 
 use parking_lot::Mutex;
-use rustix::fs::Advice;
+use rustix::fs::{Advice, FallocateFlags, FsWord};
 
 pub(crate) use self::books::Books;
 use self::segment_files::{SegmentFiles, block_offset};
 use crate::index::{Change, SEGMENT_BLOCKS, SegmentId, block_bit};
 use crate::vault::DirectoryVault;
 use crate::{BLOCK_BYTES_MAX, BlockId, Displace, Lifetime, ObjectId, Ranking, Tier, Usage, Vault};
+
+const EXT4_MAGIC: FsWord = 0xEF53;
+const ALLOCATED_BYTES_MIN: u64 = 256 << 10;
 
 /// A [`Tier`] in a directory that only its owner can enter.
 pub struct DirectoryTier {
@@ -187,6 +190,12 @@ pub(crate) fn private_file() -> OpenOptions {
 }
 
 pub(crate) fn write_all_at(file: &File, bytes: &[IoSlice<'_>], mut offset: u64) -> io::Result<()> {
+    // ext4 otherwise sets room aside page by page, which is a third of the cost of a large write.
+    let length = bytes.iter().map(|slice| slice.len() as u64).sum();
+    if length >= ALLOCATED_BYTES_MIN && rustix::fs::fstatfs(file).is_ok_and(|found| found.f_type == EXT4_MAGIC) {
+        // Whatever stops this stops the write too.
+        let _ = rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, offset, length);
+    }
     let mut bytes = bytes.to_vec();
     let mut left = &mut bytes[..];
     IoSlice::advance_slices(&mut left, 0);
