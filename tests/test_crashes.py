@@ -153,3 +153,29 @@ def test_recover_leaves_a_live_daemons_work_alone(forebay, s3, gateway):
 
 def test_recover_on_a_directory_that_is_not_there(forebay):
     assert "absent" in the_error(forebay.call("recover", "--cache-dir", "absent", check=False))
+
+
+def test_files_that_cannot_land_can_be_copied_out(forebay, s3, gateway):
+    gateway.hold(lambda request: request.is_change)
+    task = forebay.hold(s3, NODE, first="mkdir out; echo result >out/a")
+    kill(forebay.status(s3.place)["pid"])
+    forebay.finish(task, check=False)
+    forebay.call("recover", "--cache-dir", forebay.cache, "--into", "saved")
+    assert (forebay.home / "saved/out/a").read_text() == "result\n"
+    assert "nothing to recover" in forebay.call("recover", "--cache-dir", forebay.cache).stderr
+
+
+@pytest.mark.parametrize("flag", ["O_SYNC", "O_DSYNC"])
+def test_a_synchronous_write_survives_with_no_close(forebay, s3, durability, flag):
+    program = f"""
+        import os, sys
+        os.write(os.open("a", os.O_WRONLY | os.O_CREAT | os.{flag}), bytes(10))
+        print(flush=True)
+        sys.stdin.read()
+    """
+    task = forebay.start(s3, python(program), durability)
+    task.stdout.readline()
+    kill(forebay.status(s3.place)["pid"])
+    forebay.finish(task, check=False)
+    forebay.call("recover", "--cache-dir", forebay.cache, env=s3.environment)
+    assert s3.files() == {"a": bytes(10)}

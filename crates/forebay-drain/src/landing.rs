@@ -19,8 +19,8 @@ use tokio::time::Instant;
 
 pub(crate) use self::tree::Copies;
 use crate::core::Core;
+use crate::cuts::is_marker_name;
 use crate::model::{Base, Change, FileId, Record, Seq};
-use crate::schedule::is_marker_name;
 use crate::{Drain, Lineage, blocking};
 
 /// Requests at once, where order does not matter.

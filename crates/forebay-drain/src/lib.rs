@@ -2,13 +2,14 @@
 //!
 //! A change becomes a record in the [journal](journal), and each record is applied to the [model](model), both as it
 //! happens and when a dead daemon's journal is replayed. The model says what the job sees, and holds the queue of
-//! what the origin has yet to be told. The [scheduler](schedule) picks cuts from that queue, and [landing](landing)
+//! what the origin has yet to be told. The [scheduler](schedule) takes [cuts] from that queue, and [landing](landing)
 //! carries them out.
 //!
 //! A file's writes collect in a layer. Closing the file freezes the layer and queues it. Parts of a layer are sent,
 //! unseen, as soon as they are whole, so that a close has little to wait for and a full tier has something to drop.
 
 mod core;
+mod cuts;
 mod files;
 mod journal;
 mod landing;
@@ -17,6 +18,7 @@ mod names;
 mod recovery;
 mod report;
 mod schedule;
+mod upkeep;
 mod waiting;
 
 use std::ops::Range;

@@ -335,3 +335,29 @@ fn inside(directory: &Path) -> OsString {
 fn starts_with(path: &OsStr, prefix: &OsStr) -> bool {
     path.as_encoded_bytes().starts_with(prefix.as_encoded_bytes())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The sample journals are of a bucket in memory, so the other origins' share of the format is pinned here.
+    #[test]
+    fn what_version_1_keeps_of_real_origins_still_reads() {
+        let attr: Attr =
+            postcard::from_bytes(&[0, 9, 0, 5, 6, 1, 7, 1, 100, 1, 1, 2, 3, 4, 5, 0, 6, 0, 1, 7, 0]).unwrap();
+        let (ownership, time) = (attr.ownership.unwrap(), std::time::Duration::from_secs);
+        assert_eq!((attr.size, &*attr.version.0, attr.mode), (9, &[7][..], Some(100)));
+        assert_eq!((ownership.uid, ownership.gid, ownership.links, ownership.inode, ownership.device), (1, 2, 3, 4, 5));
+        assert_eq!([ownership.accessed - time(6), ownership.changed + time(7)], [std::time::UNIX_EPOCH; 2]);
+
+        let upload = |handle: &[u8]| {
+            format!("{:?}", postcard::from_bytes::<UploadId>(&[&[0, 1, 8, 1, 9], handle].concat()).unwrap())
+        };
+        let meta = "UploadId { meta: Meta { modified: None, mode: Some(8), stamp: Some(Stamp(9)) }, handle:";
+        assert_eq!(upload(b"\0\x01k\x01t"), format!(r#"{meta} BucketV1 {{ key: "k", token: "t" }} }}"#));
+        let directory = r#"DirectoryV1 { path: "p", home: "h", staging: "s", name: "n", inode: 3 }"#;
+        assert_eq!(upload(b"\x01\0\x01p\0\x01h\x01s\x01n\x03"), format!("{meta} {directory} }}"));
+        let part: PartId = postcard::from_bytes(b"\x01\x02\x03\x01\x01e").unwrap();
+        assert_eq!(format!("{part:?}"), r#"PartId { number: 1, offset: 2, size: 3, tags: ["e"] }"#);
+    }
+}

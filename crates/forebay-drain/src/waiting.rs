@@ -1,6 +1,5 @@
-//! The calls that wait: for room, for the medium, and for the origin.
+//! The calls that wait: for room, and for the origin.
 
-use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,8 +11,8 @@ use tokio::time::Instant;
 
 use crate::core::{Attempt, Core, Stop, refusal};
 use crate::journal::Journal;
-use crate::model::{FileId, Piece, Record, Seq};
-use crate::{Draft, Drain, Durability, blocking};
+use crate::model::{FileId, Record, Seq};
+use crate::{Draft, Drain, Durability};
 
 /// Room may also come from another process, which does not say so.
 const POLL_PERIOD: Duration = Duration::from_millis(50);
@@ -269,7 +268,7 @@ impl Drain {
             let marker_file = marker.and_then(|file| core.model.files.get(&file));
             if marker.is_some()
                 && !marker_file
-                    .is_some_and(|file| file.open_layer().is_some_and(|layer| crate::schedule::may_mark(file, layer)))
+                    .is_some_and(|file| file.open_layer().is_some_and(|layer| crate::cuts::may_mark(file, layer)))
             {
                 return Ok(Vec::new());
             }
@@ -296,70 +295,5 @@ impl Drain {
             Vec::new()
         };
         futures::future::try_join_all(ops.into_iter().map(|op| self.outcome(op))).await.map(drop)
-    }
-
-    /// Puts all that the journal holds on its medium.
-    pub(crate) async fn sync_journal(self: &Arc<Self>) -> Result<()> {
-        self.persist(|| self.core.lock().flush_all()).await?;
-        let drain = self.clone();
-        blocking(move || drain.sync_in_turn(&drain.syncing.lock())).await
-    }
-
-    fn sync_in_turn(&self, _turn: &parking_lot::MutexGuard<'_, ()>) -> Result<()> {
-        let mut core = self.core.lock();
-        core.landed_unsynced.clear();
-        let began = core.model.tick();
-        if let Some(plan) = core.journal.as_mut().and_then(Journal::plan_sync) {
-            let sync = |core: &mut parking_lot::MutexGuard<'_, Core>| {
-                parking_lot::MutexGuard::unlocked(core, || plan.sync_payload()).map_err(|error| core.stop(error))?;
-                let log = core.with_journal(|journal| journal.mark_synced(&plan))?;
-                parking_lot::MutexGuard::unlocked(core, || log.sync()).map_err(|error| core.stop(error))
-            };
-            if let Err(stop) = sync(&mut core) {
-                core.sync_failure.get_or_insert(stop.into());
-            }
-        }
-        core.synced_at = Some(began);
-        core.sync_failure.clone().map_or(Ok(()), Err)
-    }
-
-    /// Gives back the room of what has landed; and, if there is nothing left and `may_close`, the journal itself.
-    pub(crate) async fn tidy(self: &Arc<Self>, may_close: bool) {
-        let drain = self.clone();
-        if let Err(error) = blocking(move || drain.tidy_in_turn(may_close)).await {
-            tracing::warn!("cannot clear the journal: {error}");
-        }
-        self.progress.notify_waiters();
-    }
-
-    fn tidy_in_turn(&self, may_close: bool) -> std::io::Result<()> {
-        let turn = self.syncing.lock();
-        let mut guard = self.core.lock();
-        let core = &mut *guard;
-        core.is_untidy = false;
-        core.model.sweep_slots();
-        if may_close && core.model.is_empty() {
-            core.sync_failure = None;
-            return match core.journal.take().map(|journal| Journal::erase(&*journal.vault, journal.durable)) {
-                Some(Err(error)) if error.kind() != std::io::ErrorKind::NotFound => Err(error),
-                _ => Ok(()),
-            };
-        }
-        let Some(journal) = &mut core.journal else { return Ok(()) };
-        let pieces = core.model.files.values().flat_map(|file| &file.layers).flat_map(|layer| layer.extents.all());
-        let live: HashSet<_> = pieces
-            .filter_map(|(_, piece)| if let Piece::Local(chunk, _) = piece { Some(chunk.segment) } else { None })
-            .collect();
-        let dead = journal.segments.condemn(&live);
-        // A log that cannot be started afresh only goes on growing.
-        let compacted = journal.compact_if_long(&core.model).unwrap_or(false);
-        let needs_sync = journal.durable && (compacted || !dead.is_empty() || may_close);
-        drop(guard);
-        // After a failure the bytes are safe only at the origin, so room is still made for the drain to go on.
-        let _ = needs_sync.then(|| self.sync_in_turn(&turn));
-        let mut core = self.core.lock();
-        let (buffered_bytes, now) = (core.buffered_bytes, Instant::now());
-        core.pressure = core.pressure.map(|(since, asked)| (if dead.is_empty() { since } else { now }, asked));
-        core.journal.as_mut().map_or(Ok(()), |journal| journal.release(&dead, buffered_bytes))
     }
 }

@@ -1,6 +1,7 @@
 //! Changes made at once and in place on a directory origin, which decides each as it would for the program itself.
 
 mod file;
+mod handles;
 mod locks;
 
 use std::os::fd::AsFd;

@@ -10,8 +10,8 @@ use rustix::io::Errno;
 
 use super::CHANGES_AT_ONCE;
 use crate::core::refusal;
+use crate::cuts::is_marker_name;
 use crate::model::{Base, Record, Seq};
-use crate::schedule::is_marker_name;
 use crate::{Drain, Durability, Lineage, blocking, transplant};
 
 /// More start the table again, after which a file that is still open from before gets `ESTALE`.
