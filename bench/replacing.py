@@ -8,6 +8,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from rows import Figures, Row
 from stores import BUCKET, Gcs
 from testbed import HEAD_ADDRESS, as_user, wait_for
 
-GCSFUSE = "gcsfuse"
+GCSFUSE, EMULATOR = "gcsfuse", "emulator"
 # The release that conda-forge has knows no --profile.
 TRAINING = """--implicit-dirs --metadata-cache-negative-ttl-secs 0 --metadata-cache-ttl-secs -1
     --stat-cache-max-size-mb -1 --type-cache-max-size-mb -1"""
@@ -91,9 +92,19 @@ def compare(lab: Lab, profile: str, prefix: str, figures: Callable[[Mount], list
     return [dict(zip(taken, column, strict=True)) for column in zip(*taken.values(), strict=True)]
 
 
+def bare_seconds(lab: Lab, requests: list[list[str]]) -> float:
+    """How long the emulator takes to answer these, a few at once, to a client that drops the answers."""
+    base = f"http://{HEAD_ADDRESS}:{lab.store(Gcs).slow_port}/storage/v1/b/{BUCKET}/"
+    transfers = [["--next", "-sf", "--noproxy", "*", "-o", "/dev/null", base + url, *more] for url, *more in requests]
+    command = ["curl", "-q", "--no-progress-meter", "--parallel", "--parallel-immediate", "--parallel-max", "8"]
+    began = time.perf_counter()
+    subprocess.run([*command, *list(itertools.chain(*transfers))[1:]], check=True)
+    return time.perf_counter() - began
+
+
 def with_cpu(name: str, work: str, unit: str, figures: Figures, cpu: Figures) -> Row:
     seconds = " against ".join(f"{seconds:.1f}" for seconds in cpu.values())
-    return Row(f"gcsfuse-{name}", f"{work}; CPU seconds {seconds}", unit, figures, of_peer=2)
+    return Row(f"gcsfuse-{name}", f"{work}; CPU seconds {seconds}", unit, figures, EMULATOR, of_peer=2)
 
 
 def fill(lab: Lab, prefix: str, count: int) -> None:
@@ -123,7 +134,16 @@ def model(lab: Lab) -> Iterator[Row]:
     def rate(mount: Mount) -> list[float]:
         return [mebibytes / mount.time(["mapped", path.name])[0]]
 
-    rates, cpu = compare(lab, "aiml-serving", path.parent.name, rate)
+    url, step = f"o/{path.parent.name}%2F{path.name}?alt=media", 64 * MIB
+    ranges = [[url, "-r", f"{start}-{start + step - 1}"] for start in range(0, lab.scale.large_bytes, step)]
+    rounds = []
+    for _ in range(3):
+        rounds.append(compare(lab, "aiml-serving", path.parent.name, rate))
+        rounds[-1][0][EMULATOR] = mebibytes / bare_seconds(lab, ranges)
+    rates, cpu = (
+        {name: statistics.median(one[name] for one in taken) for name in taken[0]}
+        for taken in zip(*rounds, strict=True)
+    )
     yield with_cpu("model", "first load of a model by `mmap`, `aiml-serving`", "MiB/s", rates, cpu)
 
 
@@ -143,6 +163,8 @@ def listing(lab: Lab) -> Iterator[Row]:
     count = LISTED_FILES if lab.scale == FULL else LISTED_FILES // 10
     fill(lab, "tree", count)
     rates, cpu = compare(lab, "aiml-training", "tree", lambda it: [count / it.time(["program", "ls", "-lR"])[0]])
+    directories = [[f"o?delimiter=/&prefix=tree/{number:04}/"] for number in range(count // NAMES_PER_DIRECTORY)]
+    rates[EMULATOR] = count / bare_seconds(lab, directories)
     yield with_cpu("listing", f"first `ls -lR` of {count:,} objects, `aiml-training`", "names/s", rates, cpu)
 
 

@@ -21,7 +21,7 @@ use self::records::{Moment, Record, Records};
 use crate::Hearsay;
 
 /// Records past this much spill to the tier.
-const RESIDENT_BYTES_MAX: usize = 32 << 20;
+const RESIDENT_BYTES_MAX: usize = 16 << 20;
 /// A directory is listed once this many of its names have been asked for one by one, and again at each multiple
 /// of four, each time up to so many names for each.
 const MISSES_BEFORE_LISTING: u32 = 4;

@@ -140,7 +140,11 @@ impl Reader<'_> {
                 match self.next()? {
                     Node::Mapping => self.mapping(&section)?,
                     Node::Scalar(scalar) if scalar.is_null() => {}
-                    _ => return Err(self.error(format!("'{key}' is a section; put lines of 'key: value' under it"))),
+                    _ => {
+                        return Err(self.error(format!(
+                            "'{key}' is a section; put lines of 'key: value' under it, with plain spaces"
+                        )));
+                    }
                 }
             } else {
                 return Err(self.error(unknown("key", &format!("{prefix}{name}"), nearest_key(&key, &name))));

@@ -91,21 +91,36 @@ impl Gcs {
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Resource {
     name: String,
     size: Option<String>,
     generation: String,
     updated: Option<String>,
     metadata: Option<BTreeMap<String, Option<String>>>,
-    #[serde(flatten)]
-    others: BTreeMap<String, serde_json::Value>,
+    // Named one by one, since gathering the rest in a map would slow every listing.
+    content_type: Option<Box<str>>,
+    content_encoding: Option<Box<str>>,
+    content_language: Option<Box<str>>,
+    content_disposition: Option<Box<str>>,
+    cache_control: Option<Box<str>>,
+    custom_time: Option<Box<str>>,
 }
 
 impl Resource {
     fn into_object(self) -> Result<Object> {
-        let kept =
-            |(header, field): &(&str, &str)| Some((header.to_string(), self.others.get(*field)?.as_str()?.into()));
-        let headers = KEPT_FIELDS.iter().filter_map(kept).collect();
+        // In the order of `KEPT_FIELDS`.
+        let values = [
+            self.content_type,
+            self.content_encoding,
+            self.content_language,
+            self.content_disposition,
+            self.cache_control,
+            self.custom_time,
+        ];
+        let kept = KEPT_FIELDS.iter().zip(values);
+        let headers =
+            kept.filter_map(|((header, _), value)| value.map(|value| (header.to_string(), value.into()))).collect();
         let metadata = self.metadata.into_iter().flatten().filter_map(|(key, value)| Some((key, value?))).collect();
         let size = self.size.map_or(Ok(0), |size| size.parse());
         Ok(Object {

@@ -5,8 +5,8 @@ use forebay_origin::Kind;
 use super::{Node, Nodes};
 use crate::Stale;
 
-/// The most nodes of files that have never been opened, at about 350 bytes each. The catalog still knows the rest.
-pub(crate) const UNOPENED_MAX: usize = 1 << 17;
+/// The most nodes of files that have never been opened, at about 400 bytes each. The catalog still knows the rest.
+pub(crate) const UNOPENED_MAX: usize = 110_000;
 /// The table may grow by this much, or an eighth, between two looks at all of it.
 const STEP_MIN: usize = UNOPENED_MAX / 8;
 
