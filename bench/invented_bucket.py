@@ -1,28 +1,36 @@
-"""Answers GCS's listings for a bucket that is nowhere stored: invented_bucket.py PORT OBJECTS"""
+"""Answers GCS's listings for a bucket that is nowhere stored: invented_bucket.py PORT OBJECTS PER_DIRECTORY
+
+fake-gcs-server goes through all of its objects for each upload and listing, so it cannot hold very many.
+"""
 
 import json
 import sys
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
-NAMES_PER_DIRECTORY = 5000
+DELAY_SECS = 0.02
+FIELDS = '"size":"110000","generation":"1798899848520664","metageneration":"1","updated":"2026-01-02T03:04:05.678Z"'
 
 
-def listing(prefix: str) -> str:
+def listing(prefix: str, count_max: int) -> str:
+    objects, per_directory = map(int, sys.argv[2:])
     if not prefix:
-        return json.dumps({"prefixes": [f"class{n:05}/" for n in range(int(sys.argv[2]) // NAMES_PER_DIRECTORY)]})
-    rest = '"size":"110000","generation":"1798899848520664","updated":"2026-01-02T03:04:05.678Z"'
-    items = (f'{{"name":"{prefix}{prefix[:-1]}_{n:08}.JPEG",{rest}}}' for n in range(NAMES_PER_DIRECTORY))
+        return json.dumps({"prefixes": [f"class{n:05}/" for n in range(min(objects // per_directory, count_max))]})
+    count = min(per_directory, count_max) if prefix.startswith("class") and prefix.count("/") == 1 else 0
+    items = (f'{{"name":"{prefix}{prefix[:-1]}_{n:08}.JPEG",{FIELDS}}}' for n in range(count))
     return f'{{"items":[{",".join(items)}]}}'
 
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
 
     def do_GET(self) -> None:
+        time.sleep(DELAY_SECS)
         target = urlsplit(self.path)
-        is_listing = target.path.endswith("/o")
-        body = listing(dict(parse_qsl(target.query)).get("prefix", "")).encode() if is_listing else b"{}"
+        query, is_listing = dict(parse_qsl(target.query)), target.path.endswith("/o")
+        body = listing(query.get("prefix", ""), int(query.get("maxResults", 5000))).encode() if is_listing else b"{}"
         self.send_response_only(200 if is_listing else 404)
         self.send_header("content-length", str(len(body)))
         self.end_headers()

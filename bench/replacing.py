@@ -10,12 +10,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 from clients import FOREBAY
-from lab import FULL, MIB, UNLIMITED_MBIT, Lab
+from lab import MIB, UNLIMITED_MBIT, Lab
 from rows import Figures, Row
 from stores import BUCKET, Gcs
 from testbed import HEAD_ADDRESS, as_user, wait_for
@@ -29,7 +28,6 @@ SPELLED_OUT = {
     "aiml-serving": f"{TRAINING} --file-cache-cache-file-for-range-read --kernel-list-cache-ttl-secs -1",
     "aiml-checkpointing": f"{TRAINING} --file-cache-cache-file-for-range-read --rename-dir-limit 200000",
 }
-NAMES_PER_DIRECTORY = 1000
 RENAMED_FILES, LISTED_FILES = 1000, 100_000
 NAME_COUNTS = {"names-1m": 1_000_000, "names-10m": 10_000_000}
 INVENTED_PORT = 4450
@@ -83,11 +81,13 @@ def mounted(lab: Lab, name: str, profile: str, prefix: str, port: int | None = N
         shutil.rmtree(cache)
 
 
-def compare(lab: Lab, profile: str, prefix: str, figures: Callable[[Mount], list[float]]) -> list[Figures]:
+def compare(
+    lab: Lab, profile: str, prefix: str, figures: Callable[[Mount], list[float]], port: int | None = None
+) -> list[Figures]:
     """Each figure by program, from a fresh mount, and last the mounts' CPU seconds."""
     taken = {}
     for name in [FOREBAY, *(peer for peer in lab.peers if peer == GCSFUSE)]:
-        with mounted(lab, name, profile, prefix) as mount:
+        with mounted(lab, name, profile, prefix, port) as mount:
             taken[name] = [*figures(mount), mount.cpu_seconds()]
     return [dict(zip(taken, column, strict=True)) for column in zip(*taken.values(), strict=True)]
 
@@ -105,13 +105,6 @@ def bare_seconds(lab: Lab, requests: list[list[str]]) -> float:
 def with_cpu(name: str, work: str, unit: str, figures: Figures, cpu: Figures) -> Row:
     seconds = " against ".join(f"{seconds:.1f}" for seconds in cpu.values())
     return Row(f"gcsfuse-{name}", f"{work}; CPU seconds {seconds}", unit, figures, EMULATOR, of_peer=2)
-
-
-def fill(lab: Lab, prefix: str, count: int) -> None:
-    store = lab.store(Gcs)
-    keys = (f"{prefix}/{number // NAMES_PER_DIRECTORY:04}/shard-{number:07}" for number in range(count))
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(store.put, keys, itertools.repeat(b"x" * 100)))
 
 
 def epochs(lab: Lab) -> Iterator[Row]:
@@ -148,8 +141,9 @@ def model(lab: Lab) -> Iterator[Row]:
 
 
 def rename(lab: Lab) -> Iterator[Row]:
-    fill(lab, "checkpoints", RENAMED_FILES)
-    moves = iter([("0000", "moved"), ("moved", "0000")])
+    for number in range(RENAMED_FILES):
+        lab.store(Gcs).put(f"checkpoints/draft/shard-{number:04}", bytes(100))
+    moves = iter([("draft", "moved"), ("moved", "draft")])
 
     def rate(mount: Mount) -> list[float]:
         return [RENAMED_FILES / mount.time(["program", "mv", *next(moves)])[0]]
@@ -158,25 +152,28 @@ def rename(lab: Lab) -> Iterator[Row]:
     yield with_cpu("rename", "renaming a directory of 1,000 files, `aiml-checkpointing`", "files/s", rates, cpu)
 
 
+@contextmanager
+def invented_bucket(lab: Lab, count: int, per_directory: int) -> Iterator[None]:
+    script = Path(__file__).with_name("invented_bucket.py")
+    server = lab.bed.start("head", f"exec {sys.executable} {script} {INVENTED_PORT} {count} {per_directory}")
+    wait_for(lambda: lab.bed.succeeds("head", f": </dev/tcp/127.0.0.1/{INVENTED_PORT}"), "the invented bucket")
+    yield
+    server.kill()
+    server.wait()
+
+
 def listing(lab: Lab) -> Iterator[Row]:
-    """The emulator goes through all of its objects for each listing, so this row comes last."""
-    count = LISTED_FILES if lab.scale == FULL else LISTED_FILES // 10
-    fill(lab, "tree", count)
-    rates, cpu = compare(lab, "aiml-training", "tree", lambda it: [count / it.time(["program", "ls", "-lR"])[0]])
-    directories = [[f"o?delimiter=/&prefix=tree/{number:04}/"] for number in range(count // NAMES_PER_DIRECTORY)]
-    rates[EMULATOR] = count / bare_seconds(lab, directories)
-    yield with_cpu("listing", f"first `ls -lR` of {count:,} objects, `aiml-training`", "names/s", rates, cpu)
+    def rate(mount: Mount) -> list[float]:
+        return [LISTED_FILES / mount.time(["program", "ls", "-lR"], ["look_at_names", LISTED_FILES, 1000])[0]]
+
+    with invented_bucket(lab, LISTED_FILES, 1000):
+        rates, cpu = compare(lab, "aiml-training", "/", rate, INVENTED_PORT)
+    yield with_cpu("listing", f"first `ls -lR` of {LISTED_FILES:,} objects, `aiml-training`", "names/s", rates, cpu)
 
 
 def name_memory(lab: Lab, name: str, count: int) -> Row:
-    """No emulator holds this many objects, so a server makes their listings up."""
-    script = Path(__file__).with_name("invented_bucket.py")
-    server = lab.bed.start("head", f"exec {sys.executable} {script} {INVENTED_PORT} {count}")
-    wait_for(lambda: lab.bed.succeeds("head", f": </dev/tcp/127.0.0.1/{INVENTED_PORT}"), "the invented bucket")
-    with mounted(lab, FOREBAY, "aiml-training", "/", INVENTED_PORT) as mount:
+    with invented_bucket(lab, count, 5000), mounted(lab, FOREBAY, "aiml-training", "/", INVENTED_PORT) as mount:
         mount.time(["look_at_names", count, count // 1_000_000])
         figures = {FOREBAY: mount.peak_memory_bytes() / count}
-    server.kill()
-    server.wait()
     work = f"peak memory of the daemon, listing {count:,} names and looking a million up"
     return Row(name, work, "bytes a name", figures, at_most=150)

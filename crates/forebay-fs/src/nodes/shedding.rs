@@ -72,3 +72,32 @@ impl Nodes {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use forebay_origin::Attr;
+
+    use super::*;
+
+    #[test]
+    fn a_kernel_that_drops_the_excess_keeps_the_table_bounded_and_open_files_named() {
+        let modified = std::time::UNIX_EPOCH;
+        let attr = |kind| Attr { kind, size: 0, modified, version: Default::default(), mode: None, ownership: None };
+        let mut nodes = Nodes::new(attr(Kind::Directory), Some(100));
+        nodes.refer(Path::new("directory"), &attr(Kind::Directory), |_| false);
+        for number in 0..3 * STEP_MIN {
+            let id = nodes.refer(Path::new(&number.to_string()), &attr(Kind::File), |_| false);
+            let node = nodes.get(id).unwrap();
+            (node.readable, node.opens) = (true, u32::from(number == 0));
+            for stale in nodes.excess() {
+                let Stale::Name(_, name) = stale else { panic!("{stale:?}") };
+                let id = nodes.at(name.as_ref()).unwrap().0;
+                nodes.forget(id, 1);
+            }
+            assert!(nodes.len() < 200 + STEP_MIN);
+        }
+        assert!(nodes.at(Path::new("0")).is_some() && nodes.at(Path::new("directory")).is_some());
+    }
+}

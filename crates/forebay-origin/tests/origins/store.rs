@@ -204,8 +204,10 @@ impl Store {
         let bucket = Bucket::new(Cloud::Gcs).await;
         let strict = StrictGcs::new(bucket.server, true);
         bucket.proxy.wrap(move |_, request, _| strict.clone().answer(request));
-        let store = bucket.store(|_| ()).await;
+        let store = bucket.clone().store(|_| ()).await;
         assert!(store.origin.renames_directories_atomically());
+        let as_flat = bucket.open(&OriginOptions { uses_folders: false, ..bucket.options() }).await.unwrap();
+        assert!(!as_flat.renames_directories_atomically());
         store
     }
 
