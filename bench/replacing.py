@@ -69,7 +69,7 @@ def mounted(lab: Lab, name: str, profile: str, prefix: str, port: int | None = N
     program = f"gcsfuse {SPELLED_OUT[profile]}" if name == GCSFUSE else f"{lab.forebay} gcsfuse --profile {profile}"
     command = f"""{program} --foreground --anonymous-access --disable-autoconfig --enable-hns=false --log-severity error
         --custom-endpoint http://{HEAD_ADDRESS}:{port or lab.store(Gcs).slow_port}/storage/v1/
-        --cache-dir {cache} --file-cache-max-size-mb 8192 --only-dir {prefix} {BUCKET} {place}"""
+        --cache-dir {cache} --file-cache-max-size-mb 8192 --only-dir={prefix} {BUCKET} {place}"""
     daemon = subprocess.Popen(as_user(*command.split()), env=lab.bed.environment(), cwd="/", stdout=subprocess.DEVNULL)
     wait_for(lambda: f" {place} " in Path("/proc/self/mounts").read_text(), name)
     try:
@@ -167,12 +167,12 @@ def listing(lab: Lab) -> Iterator[Row]:
         return [LISTED_FILES / mount.time(["program", "ls", "-lR"], ["look_at_names", LISTED_FILES, 1000])[0]]
 
     with invented_bucket(lab, LISTED_FILES, 1000):
-        rates, cpu = compare(lab, "aiml-training", "/", rate, INVENTED_PORT)
+        rates, cpu = compare(lab, "aiml-training", "", rate, INVENTED_PORT)
     yield with_cpu("listing", f"first `ls -lR` of {LISTED_FILES:,} objects, `aiml-training`", "names/s", rates, cpu)
 
 
 def name_memory(lab: Lab, name: str, count: int) -> Row:
-    with invented_bucket(lab, count, 5000), mounted(lab, FOREBAY, "aiml-training", "/", INVENTED_PORT) as mount:
+    with invented_bucket(lab, count, 5000), mounted(lab, FOREBAY, "aiml-training", "", INVENTED_PORT) as mount:
         mount.time(["look_at_names", count, count // 1_000_000])
         figures = {FOREBAY: mount.peak_memory_bytes() / count}
     work = f"peak memory of the daemon, listing {count:,} names and looking a million up"
