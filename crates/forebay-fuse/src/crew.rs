@@ -17,13 +17,9 @@ const WATCH_PERIOD: Duration = Duration::from_millis(1);
 const REST_MAX: Duration = Duration::from_millis(500);
 /// A thread rests once it has ended this many requests in a row with another thread free.
 const IDLE_TURNS_MAX: u32 = 8;
-/// How long the last thread looks out for the next request before it sleeps, and how often that may be in vain.
-const LOOKOUT: Duration = Duration::from_micros(30);
-const VAIN_LOOKOUTS_MAX: u32 = 4;
 
 thread_local! {
     static IDLE_TURNS: Cell<u32> = const { Cell::new(0) };
-    static VAIN_LOOKOUTS: Cell<u32> = const { Cell::new(0) };
 }
 
 pub(crate) struct Crew {
@@ -74,19 +70,6 @@ impl Crew {
         rustix::event::poll(&mut [PollFd::new(&self.device, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
     }
 
-    /// A program that waits for each answer asks again within microseconds, sooner than a sleeping thread can wake.
-    fn look_out(&self) {
-        let (vain, began) = (VAIN_LOOKOUTS.get(), Instant::now());
-        let mut has_request = false;
-        while (vain < VAIN_LOOKOUTS_MAX || vain.is_multiple_of(64)) && !has_request && began.elapsed() < LOOKOUT {
-            has_request = self.has_request();
-            if !has_request && std::env::var_os("FB_YIELD").is_some() {
-                std::thread::yield_now();
-            }
-        }
-        VAIN_LOOKOUTS.set(if has_request { 0 } else { vain.wrapping_add(1) });
-    }
-
     fn rest(&self, roster: &mut parking_lot::MutexGuard<'_, Roster>) {
         let until = Instant::now() + REST_MAX;
         if roster.has_watcher {
@@ -120,9 +103,5 @@ impl Drop for Turn<'_> {
             self.0.rest(&mut roster);
         }
         roster.free += 1;
-        drop(roster);
-        if is_alone && std::env::var_os("FB_SPIN").is_some() {
-            self.0.look_out();
-        }
     }
 }
