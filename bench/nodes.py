@@ -120,7 +120,8 @@ class Bench:
             self.bed.sh(node, f"tc qdisc replace dev eth0 {limit}")
             self.bed.sh(None, f"tc qdisc replace dev {node} {limit}")
         ours, alone = self.one_file(8)
-        others = {"sbcast": self.sbcast(8), "aria2": self.swarm(8)} if self.others else {}
+        # Slurm's messages time out on links this slow.
+        others = {"aria2": self.swarm(8)} if self.others else {}
         for node in self.bed.nodes[:8]:
             self.bed.sh(node, "tc qdisc del dev eth0 root")
             self.bed.sh(None, f"tc qdisc del dev {node} root")
@@ -241,7 +242,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=list(ROWS), choices=ROWS)
     parser.add_argument("--binary", type=Path, default=Path(__file__).parent.parent / "target/release/forebay")
     parser.add_argument("--head-mbit", type=int, default=50, help="slow enough that the cores are not the limit")
-    parser.add_argument("--mebibytes", type=int, default=128, help="the large file's size")
+    parser.add_argument("--mebibytes", type=int, default=64, help="the large file's size")
     parser.add_argument("--no-others", dest="others", action="store_false", help="leave out sbcast and aria2")
     options = parser.parse_args()
     if not options.binary.exists():

@@ -130,6 +130,7 @@ pub struct Exchange {
     has_complained: AtomicBool,
     is_finished: AtomicBool,
     usual_wait: Mutex<Duration>,
+    last_answer: Mutex<Instant>,
     /// One race at a time, so that a slow origin does not get each question from each node.
     race: Semaphore,
     shunned: Mutex<HashMap<NodeId, Instant>>,
@@ -152,6 +153,7 @@ impl Exchange {
             has_complained: false.into(),
             is_finished: false.into(),
             usual_wait: Default::default(),
+            last_answer: Mutex::new(Instant::now()),
             race: Semaphore::new(1),
             shunned: Default::default(),
             report: Default::default(),
@@ -201,6 +203,7 @@ impl Exchange {
     async fn ask_of(self: &Arc<Self>, question: &Question, owner: NodeId) -> Result<Answer, Failure> {
         let flight = self.board(Errand { question: question.clone(), owner, held_only: false }, false);
         let answer = flight.clone().landed().await?;
+        *self.last_answer.lock() = Instant::now();
         if let Some((_, tally)) = self.offers.borrow().get(&question.topic) {
             flight.hand_out(tally);
         }
@@ -210,14 +213,18 @@ impl Exchange {
     /// An owner that is alive may still be slow, or stuck in its own way to the origin.
     async fn ask_in_time(self: &Arc<Self>, question: &Question, owner: NodeId) -> Result<Answer, Failure> {
         let (began, has_raced) = (Instant::now(), AtomicBool::new(false));
-        let delay = || RACE_DELAY_MIN.max(*self.usual_wait.lock() * 3);
+        let is_due = || {
+            // While other answers still come, this one is more likely in a queue than stuck.
+            let patience = if self.last_answer.lock().elapsed() < RACE_DELAY_MIN { 4 } else { 1 };
+            began.elapsed() >= RACE_DELAY_MIN.max(*self.usual_wait.lock() * 3) * patience
+        };
         let race = async {
             let _turn = loop {
                 sleep(RACE_DELAY_MIN / 8).await;
                 if self.avoids(owner) {
                     return Err(Failure::Peer(Refusal::Unreachable));
                 }
-                if let Some(turn) = self.race.try_acquire().ok().filter(|_| began.elapsed() >= delay()) {
+                if let Some(turn) = self.race.try_acquire().ok().filter(|_| is_due()) {
                     break turn;
                 }
             };
