@@ -4,13 +4,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use forebay_origin::Result;
 use forebay_tier::BlockId;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce};
+use tokio::time::Instant;
 
 /// How long a block that was fetched ahead is kept from making way for others like it: if the tier refused it, and if
 /// it has it, for now.
