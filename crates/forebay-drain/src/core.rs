@@ -69,6 +69,8 @@ pub(crate) struct Run {
     pub queued: Instant,
     /// The model's instant when its record was appended.
     pub recorded: Seq,
+    /// The earliest op that it has taken the place of.
+    pub supersedes: Option<Seq>,
     /// Its caller waits for it, so it is in no cut.
     pub alone: bool,
     /// It only keeps a log fresh, so it neither waits for open files nor forces them.
@@ -193,6 +195,7 @@ impl Core {
                 Journal::begin(vault, core.header.clone(), &core.model, core.tier.usage().capacity_bytes, true);
             core.journal = Some(journal.map_err(|error| core.stop(error))?);
             let inherited = || Run {
+                supersedes: None,
                 queued: now,
                 recorded: core.model.seq,
                 alone: false,
@@ -269,7 +272,15 @@ impl Core {
         let alone = self.durability == Durability::Store;
         self.runs.insert(
             op,
-            Run { queued: Instant::now(), recorded: self.model.seq, alone, routine, committed: false, failure: None },
+            Run {
+                queued: Instant::now(),
+                recorded: self.model.seq,
+                supersedes: None,
+                alone,
+                routine,
+                committed: false,
+                failure: None,
+            },
         );
     }
 

@@ -76,12 +76,21 @@ impl Core {
         };
         let superseded = file.ops.last().copied().filter(absorbs);
         let earlier = superseded.map(|earlier| (self.runs[&earlier].queued, self.runs[&earlier].routine));
+        let supersedes = superseded.map(|earlier| self.runs[&earlier].supersedes.unwrap_or(earlier));
         self.record(Record::Freeze { file: id, superseded })?;
         self.activity.remove(&id);
         self.start_run(op, routine && earlier.is_none_or(|(_, routine)| routine));
         // Or a file that is closed again and again would never be due.
-        self.runs.entry(op).and_modify(|run| run.queued = earlier.map_or(run.queued, |(queued, _)| queued));
+        self.runs.entry(op).and_modify(|run| {
+            (run.queued, run.supersedes) = (earlier.map_or(run.queued, |(queued, _)| queued), supersedes);
+        });
         Ok(Some(op))
+    }
+
+    /// The queued op that has taken the place of one of a file's publishes.
+    pub(crate) fn successor(&self, file: FileId, gone: Seq) -> Option<Seq> {
+        let next = *self.model.files.get(&file)?.ops.range(gone..).next()?;
+        self.runs[&next].supersedes.is_some_and(|earliest| earliest <= gone).then_some(next)
     }
 
     /// Drops a removed file's last publishes, where nothing depends on them.

@@ -1,5 +1,6 @@
 //! The calls that wait: for room, and for the origin.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -188,16 +189,19 @@ impl Drain {
             }
             // What waits under an earlier name comes before the rename, which is among these.
             let under = core.model.ops_under(path).filter(|_| inside);
-            Ok((core.model.ops_over(path, Seq::MAX).chain(under).collect::<Vec<_>>(), left_open))
+            let with_file = |op| (op, core.model.queue[&op].change.files().next());
+            Ok((core.model.ops_over(path, Seq::MAX).chain(under).map(with_file).collect::<BTreeMap<_, _>>(), left_open))
         };
         let (mut ops, left_open) = self.persist(gather).await?;
-        ops.sort_unstable();
         let wait = || {
             let core = self.core.lock();
-            while ops.pop_if(|op| !core.model.queue.contains_key(op)).is_some() {}
-            let Some(last) = ops.last() else { return Ok(()) };
+            while let Some(last) = ops.last_entry().filter(|last| !core.model.queue.contains_key(last.key())) {
+                let (gone, file) = last.remove_entry();
+                ops.extend(file.and_then(|file| core.successor(file, gone)).map(|op| (op, file)));
+            }
+            let Some(last) = ops.keys().next_back() else { return Ok(()) };
             // In a cut, whatever fails holds up all that follows.
-            let holds_up = |op: &Seq| op <= last && (!core.runs[op].alone || ops.binary_search(op).is_ok());
+            let holds_up = |op: &Seq| op <= last && (!core.runs[op].alone || ops.contains_key(op));
             let is_failing =
                 |op: &&Seq| core.runs[op].failure.as_ref().is_some_and(|it| it.at >= began) && holds_up(op);
             let failed = core.failing.iter().find(is_failing);

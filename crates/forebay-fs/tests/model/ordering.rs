@@ -169,3 +169,22 @@ async fn an_unlinked_file_that_outgrows_the_tier_gets_enospc() {
     program.close(file).await.unwrap();
     program.save("next", &data(400_000)).await.unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_sync_waits_for_the_work_that_overtakes_what_it_waited_for() {
+    let (origin, program) = start(Durability::Node).await;
+    origin.put_file("checkpoint", "old");
+    let rewrite = program.begin("checkpoint", &data(5000)).await.unwrap();
+    program.save("status", b"first").await.unwrap();
+    let sync = async {
+        program.fs.drain().unwrap().sync(Path::new("status"), Reach::Open).await.unwrap();
+        at(&origin, "status")
+    };
+    let overtake = async {
+        sleep(SECOND).await;
+        program.save("status", b"second").await.unwrap();
+        sleep(SECOND).await;
+        program.close(rewrite).await.unwrap();
+    };
+    assert_eq!(tokio::join!(sync, overtake).0.unwrap(), b"second");
+}
