@@ -98,6 +98,11 @@ impl Cache {
         self.whole_files.store(is_on, Relaxed);
     }
 
+    /// Whether the job has other nodes.
+    pub fn is_shared(&self) -> bool {
+        self.source.is_shared()
+    }
+
     /// Where the blocks are kept.
     pub fn pool(&self) -> &Arc<Pool> {
         &self.pool
@@ -118,7 +123,7 @@ impl Cache {
         let object = if is_trusted { object } else { self.name(path, attr, &attr.version.0) };
         let keep = is_trusted && self.admits(path);
         // A program loads a small part of its libraries, and the rest would cross the one link that all nodes wait on.
-        let on_demand = self.source.deserves_copy(attr, 0).is_some() && is_code(path);
+        let on_demand = self.is_shared() && is_code(path);
         let (filling, readahead) = Default::default();
         Arc::new(CachedFile { path: path.into(), attr: attr.clone(), object, keep, on_demand, filling, readahead })
     }
@@ -143,7 +148,7 @@ impl Cache {
     pub fn store(&self, path: &Path, object: ObjectId, offset: u64, bytes: &[u8]) {
         let blocks = bytes.chunks(BLOCK_BYTES as usize).zip((offset / BLOCK_BYTES) as u32..);
         if offset.is_multiple_of(BLOCK_BYTES) && self.admits(path) {
-            blocks.for_each(|(bytes, index)| _ = self.pool.store(BlockId { object, index }, bytes, true));
+            blocks.for_each(|(bytes, index)| self.pool.replace(BlockId { object, index }, bytes));
         }
     }
 

@@ -85,6 +85,12 @@ impl Pool {
         seal(block, bytes.len()).write(bytes, |sealed| tier.put(block, sealed, self.displace(wanted)))
     }
 
+    /// Stores a block that may have been stored with other bytes. Those go, even if these are refused.
+    pub(crate) fn replace(&self, block: BlockId, bytes: &[u8]) {
+        self.tier.iter().filter(|tier| tier.contains(block)).for_each(|tier| tier.discard(block));
+        self.store(block, bytes, true);
+    }
+
     /// Appends `range` of a block of `block_bytes` to `out`, if the tier has it undamaged.
     pub(crate) fn load(&self, block: BlockId, block_bytes: usize, range: Range<usize>, out: &mut Vec<u8>) -> bool {
         let Some(tier) = self.tier.as_ref().filter(|tier| tier.contains(block)) else { return false };

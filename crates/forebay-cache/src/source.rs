@@ -18,6 +18,11 @@ pub trait BlockSource: Send + Sync + 'static {
     /// Exactly the bytes `range` of the version that `attr` describes. The range starts on a block.
     fn fetch(&self, path: &Path, attr: &Attr, range: Range<u64>) -> BoxStream<'static, Result<Bytes>>;
 
+    /// Whether the job has other nodes.
+    fn is_shared(&self) -> bool {
+        false
+    }
+
     /// Whether `bytes` of this version, just fetched, deserve room in the tier here. `None` if no other node has them.
     fn deserves_copy(&self, _attr: &Attr, _bytes: usize) -> Option<bool> {
         None

@@ -16,6 +16,7 @@ impl Fs {
     pub async fn unlink(&self, parent: NodeId, name: &OsStr) -> Result<()> {
         let _tree = self.tree.read().await;
         let (path, _) = self.prepare_name(parent, name).await?;
+        let _move = self.moving.begin(&path);
         match self.drain() {
             None => self.unlink_direct(&path).await?,
             Some(drain) => {
@@ -60,6 +61,7 @@ impl Fs {
         let _shared = if moves_tree { None } else { Some(self.tree.read().await) };
         let (from, to) = (self.prepare_name(from.0, from.1).await?.0, self.prepare_name(to.0, to.1).await?.0);
         self.told(&to, self.origin.check_name(&to).and(self.origin.check_rename(&from, &to)))?;
+        let _moves = [&from, &to].map(|path| self.moving.begin(path));
         let is_plain = (flags - RenameFlags::NOREPLACE).is_empty() && !self.is_linked(&from) && !self.is_linked(&to);
         match self.drain() {
             Some(drain) if is_plain => self.rename_drained(drain, &from, &to).await?,

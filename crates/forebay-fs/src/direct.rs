@@ -162,6 +162,9 @@ impl Fs {
         if !is_named && live.is_none() {
             return Err(Errno::STALE);
         }
+        if change.size.is_some() {
+            self.give_up_copies(id, writer.as_ref());
+        }
         let (at, Alteration { size, uid, gid, accessed, modified, .. }) = (path.clone(), change);
         let (uid, gid) = (uid.map(Uid::from_raw), gid.map(Gid::from_raw));
         let times = Timestamps { last_access: timespec(accessed), last_modification: timespec(modified) };
@@ -247,8 +250,14 @@ impl Fs {
         self.mirror().landed(path, None);
         let id = self.nodes.lock().unname(path);
         match id.filter(|id| self.nodes.lock().is_named(*id)) {
-            // If that fails, the next lookup finds what there is.
-            Some(id) => drop(self.refresh(id).await),
+            Some(id) => {
+                // If that fails, the next lookup finds what there is.
+                let _ = self.refresh(id).await;
+                // A drain puts another inode under the name that is left.
+                if self.drain().is_some() {
+                    let _live = self.nodes.lock().get(id).map(|node| node.edit().live.take());
+                }
+            }
             None => id.into_iter().for_each(|id| self.nodes.lock().drop_link(id)),
         }
     }

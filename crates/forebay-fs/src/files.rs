@@ -52,6 +52,7 @@ pub(crate) struct Writer {
     pub node: NodeId,
     flags: OFlags,
     opener: u32,
+    pub uses_cache: bool,
     pub direct: Option<DirectFile>,
     /// The process that last wrote: 0 if none has, and [`ANYONE`] if the kernel did not say.
     last_owner: AtomicU64,
@@ -84,12 +85,29 @@ impl Fs {
         if !is_readable {
             self.access(id, Access::READ_OK).await?;
         }
+        loop {
+            match self.register_reader(id)? {
+                Some(opened) => return Ok(opened),
+                None => self.moving.wait(&self.path(id)?).await,
+            }
+        }
+    }
+
+    /// Makes a handle that can only read, unless the file's name is moving.
+    fn register_reader(&self, id: NodeId) -> Result<Option<Opened>> {
         let mut nodes = self.nodes.lock();
-        let node = nodes.get(id)?;
+        let (is_named, node) = (nodes.is_named(id), nodes.get(id)?);
+        // A file that loses its name is kept only for the handles that it had by then.
+        if self.moving.has(node.path()) {
+            return Ok(None);
+        } else if node.opens == 0 && !is_named {
+            return Err(Errno::STALE);
+        }
         (node.readable, node.opens) = (true, node.opens + 1);
         // Others may be writing to it too.
-        let keep_cache = !std::mem::take(&mut node.pages_doubtful) && node.live().is_none();
-        Ok(Opened { handle: self.new_handle(), keep_cache, use_cache: true, needs_flush: false })
+        let keep_cache = !node.pages_doubtful && node.live().is_none();
+        node.pages_doubtful = node.uncached_opens() > 0;
+        Ok(Some(Opened { handle: self.new_handle(), keep_cache, use_cache: true, needs_flush: false }))
     }
 
     async fn open_to_write(&self, id: NodeId, flags: OFlags, caller: Caller, is_unchecked: bool) -> Result<Opened> {
@@ -134,11 +152,14 @@ impl Fs {
         node.touch();
         // A file that is built from nothing is written faster past the kernel's cache, and one that is read as well
         // is read faster through it. On a directory origin, other nodes may be writing the same file.
-        let use_cache = direct.is_none() && flags.contains(OFlags::RDWR) && self.current_attr(node).size > 0;
-        let keep_cache = use_cache && !node.pages_doubtful;
-        node.pages_doubtful = !use_cache;
+        let gains = direct.is_none() && flags.contains(OFlags::RDWR) && self.current_attr(node).size > 0;
+        let use_cache = gains || (flags.contains(OFlags::RDWR) && !self.maps_uncached.load(Relaxed));
+        let keep_cache = gains && !node.pages_doubtful;
+        node.edit().uncached += u32::from(!use_cache);
+        node.pages_doubtful = !gains || node.uncached_opens() > 0;
         let (handle, (last_owner, is_closed)) = (self.new_handle(), Default::default());
-        let writer = Writer { node: id, flags, opener: caller.thread, direct, last_owner, is_closed };
+        let writer =
+            Writer { node: id, flags, opener: caller.thread, uses_cache: use_cache, direct, last_owner, is_closed };
         self.writers.lock().insert(handle, Arc::new(writer));
         Ok(Opened { handle, keep_cache, use_cache, needs_flush: true })
     }
@@ -214,6 +235,14 @@ impl Fs {
         if writer.flags.intersects(OFlags::SYNC) { self.told(path, drain.fsync(Some(&draft)).await) } else { Ok(()) }
     }
 
+    /// Whether a handle's writes go past pages that other handles read, which must be dropped before each returns.
+    ///
+    /// The kernel would let the file grow first, and show the zeros after its old end.
+    pub fn outdates_pages(&self, handle: Handle) -> bool {
+        let Some(writer) = self.writer(handle).ok().filter(|writer| !writer.uses_cache) else { return false };
+        self.nodes.lock().get(writer.node).is_ok_and(|node| node.opens > node.uncached_opens())
+    }
+
     /// Deals with a `close`. Only the last of a handle's makes its writes count as done.
     ///
     /// `has_copies` says whether the file is still open for writing in the processes concerned, if that can be seen.
@@ -270,6 +299,11 @@ impl Fs {
         let writer = self.writers.lock().remove(&handle);
         self.locks.release_handle(id, handle);
         writer.as_deref().inspect(|writer| self.retire_writer(writer));
+        if writer.as_ref().is_some_and(|writer| !writer.uses_cache)
+            && let Ok(node) = self.nodes.lock().get(id)
+        {
+            node.edit().uncached -= 1;
+        }
         if let Some(drain) = self.drain() {
             return self.release_drained(drain, id, writer.is_some()).await;
         }
@@ -279,6 +313,10 @@ impl Fs {
     async fn release_drained(&self, drain: &Drain, id: NodeId, wrote: bool) {
         let state = self.nodes.lock().get(id).map(|node| {
             node.opens = node.opens.saturating_sub(1);
+            if let Some(live) = node.edit.as_mut().and_then(|edit| edit.live.take_if(|_| node.opens == 0)) {
+                // Closing may wait for the origin.
+                tokio::task::spawn_blocking(move || drop(live));
+            }
             let is_last_writer = node.edit.as_ref().is_some_and(|edit| edit.writers == 0);
             node.draft().map(|draft| (draft.clone(), node.opens == 0, wrote && is_last_writer))
         });

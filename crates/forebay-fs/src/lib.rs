@@ -14,6 +14,7 @@ mod directories;
 mod errors;
 mod files;
 mod mirror;
+mod moving;
 mod names;
 mod nodes;
 mod reading;
@@ -22,7 +23,7 @@ mod stat;
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use forebay_cache::{Cache, Catalog, Sweeper};
@@ -116,6 +117,8 @@ pub struct Fs {
     nodes: Mutex<Nodes>,
     /// Held alone to rename a directory, and shared by each change that goes by a path.
     tree: RwLock<()>,
+    moving: moving::Moving,
+    maps_uncached: AtomicBool,
     directories: Mutex<HashMap<Handle, directories::OpenDirectory>>,
     writers: Mutex<HashMap<Handle, Arc<files::Writer>>>,
     locks: direct::Locks,
@@ -143,6 +146,8 @@ impl Fs {
             catalog,
             options,
             tree: RwLock::default(),
+            moving: moving::Moving::default(),
+            maps_uncached: true.into(),
             directories: Mutex::default(),
             writers: Mutex::default(),
             locks: direct::Locks::default(),
@@ -156,6 +161,11 @@ impl Fs {
     /// How it behaves.
     pub fn options(&self) -> &Options {
         &self.options
+    }
+
+    /// Says whether a file can be mapped for writing though it was opened past the kernel's cache, as since Linux 6.6.
+    pub fn set_maps_uncached(&self, is_able: bool) {
+        self.maps_uncached.store(is_able, Relaxed);
     }
 
     /// The drain, if changes go through one.

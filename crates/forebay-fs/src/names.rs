@@ -47,20 +47,36 @@ impl Found {
 impl Fs {
     /// Looks a name up.
     pub async fn lookup(&self, parent: NodeId, name: &OsStr) -> Result<Lookup> {
-        let (path, expected, is_live) = {
-            let mut nodes = self.nodes.lock();
-            nodes.was_used = true;
-            let path = child(nodes.get(parent)?.path(), name)?;
-            let (expected, is_live) = nodes.at(&path).map(|(_, node)| (node.attr.kind, node.live().is_some())).unzip();
-            (path, expected, is_live == Some(true))
-        };
-        let (found, trust) = self.find(&path, expected, is_live).await?;
-        let Some(found) = found else {
-            self.nodes.lock().unname(&path);
-            return Ok(Lookup { stat: None, trust });
-        };
-        let asked = found.asked;
-        Ok(self.enter(&path, found, trust, |node| node.listed = node.listed.filter(|listed| *listed > asked)))
+        loop {
+            let (path, known) = {
+                let mut nodes = self.nodes.lock();
+                nodes.was_used = true;
+                let path = child(nodes.get(parent)?.path(), name)?;
+                let known = nodes.at(&path).map(|(id, node)| (id, node.attr.kind, node.live().is_some()));
+                (path, known)
+            };
+            let is_live = known.is_some_and(|(.., is_live)| is_live);
+            let (found, trust) = self.find(&path, known.map(|(_, kind, _)| kind), is_live).await?;
+            {
+                let mut nodes = self.nodes.lock();
+                let is_moving = if found.is_some() { self.moving.has(&path) } else { self.moving.covers(&path) };
+                let was_replaced =
+                    found.is_none() && nodes.at(&path).is_some_and(|(id, _)| known.is_none_or(|it| it.0 != id));
+                if !is_moving && !was_replaced && Some(nodes.get(parent)?.path()) == path.parent() {
+                    let Some(found) = found else {
+                        nodes.unname(&path);
+                        return Ok(Lookup { stat: None, trust });
+                    };
+                    drop(nodes);
+                    let asked = found.asked;
+                    return Ok(
+                        self.enter(&path, found, trust, |node| node.listed = node.listed.filter(|it| *it > asked))
+                    );
+                }
+            }
+            // This job's own change of names overtook the answer.
+            self.moving.wait(&path).await;
+        }
     }
 
     /// Gives up references to a node.
@@ -73,7 +89,11 @@ impl Fs {
         let (attr, live, is_named) = {
             let mut nodes = self.nodes.lock();
             let node = nodes.get(id)?;
-            (self.current_attr(node), node.live().cloned(), nodes.is_named(id))
+            (
+                self.current_attr(node),
+                node.live().filter(|_| node.changed_draft().is_none()).cloned(),
+                nodes.is_named(id),
+            )
         };
         if let Some(file) = live {
             let attr = self.in_place(move |origin| origin.file_attr(&file)).await?;

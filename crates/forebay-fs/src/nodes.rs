@@ -65,6 +65,8 @@ pub(crate) struct Edit {
     pub live: Option<Arc<File>>,
     /// The handles that can still write.
     pub writers: u32,
+    /// The handles that go past the kernel's cache.
+    pub uncached: u32,
     /// When this job last changed it, or a name in it. What was asked of the origin before then is out of date.
     pub touched: Option<Instant>,
     /// When the job last changed a name in this directory, which a drain or a bucket does not show in its time.
@@ -105,6 +107,10 @@ impl Node {
 
     pub fn live(&self) -> Option<&Arc<File>> {
         self.edit.as_ref()?.live.as_ref()
+    }
+
+    pub fn uncached_opens(&self) -> u32 {
+        self.edit.as_ref().map_or(0, |edit| edit.uncached)
     }
 
     pub fn was_touched_since(&self, instant: Instant) -> bool {

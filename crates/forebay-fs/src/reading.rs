@@ -41,12 +41,11 @@ impl Fs {
         let (path, attr) = {
             let mut nodes = self.nodes.lock();
             let node = nodes.get(id)?;
-            let changed = || node.changed_draft().cloned().map(Content::Draft);
             if let Some(content) = node
-                .live()
+                .changed_draft()
                 .cloned()
-                .map(Content::Live)
-                .or_else(changed)
+                .map(Content::Draft)
+                .or_else(|| node.live().cloned().map(Content::Live))
                 .or_else(|| node.file.clone().map(Content::Cached))
             {
                 return Ok(content);
@@ -68,6 +67,7 @@ impl Fs {
 
     /// What to read now that `file` is not at the origin. If this job did not change or move it, that is an error.
     async fn content_after_change(&self, id: NodeId, file: &CachedFile) -> Result<Content> {
+        self.moving.wait(&file.path).await;
         if let Some(drain) = self.drain() {
             drain.steady().await;
         }

@@ -4,9 +4,9 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use forebay_fs::{Closer, Fs, Handle, Kind, New, NodeId, Writing};
+use forebay_fs::{Closer, Fs, Handle, Kind, Lock, New, NodeId, Writing};
 use fuser::*;
 
 use crate::crew::Crew;
@@ -20,8 +20,8 @@ pub(crate) struct Adapter {
     fs: Arc<Fs>,
     runtime: tokio::runtime::Handle,
     crew: Crew,
+    notifier: Arc<OnceLock<Notifier>>,
     skips_opens: bool,
-    maps_direct_files: bool,
 }
 
 /// Runs `$work` with `$fs`, and gives its result to `$send` or its error to the kernel.
@@ -49,13 +49,27 @@ fn node(ino: INodeNo) -> NodeId {
 }
 
 impl Adapter {
-    pub fn new(fs: Arc<Fs>, runtime: tokio::runtime::Handle, crew: Crew) -> Self {
-        Self { fs, runtime, crew, skips_opens: false, maps_direct_files: false }
+    pub fn new(fs: Arc<Fs>, runtime: tokio::runtime::Handle, crew: Crew, notifier: Arc<OnceLock<Notifier>>) -> Self {
+        Self { fs, runtime, crew, notifier, skips_opens: false }
     }
 
-    /// Before Linux 6.6, a file cannot be mapped for writing unless it was opened through the kernel's cache.
-    fn needs_cache(&self, flags: OpenFlags) -> bool {
-        !self.maps_direct_files && flags.acc_mode() == OpenAccMode::O_RDWR
+    fn lock(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        (handle, owner): (FileHandle, LockOwner),
+        lock: Lock,
+        waits: bool,
+        reply: ReplyEmpty,
+    ) {
+        let (fs, _turn) = (self.fs.clone(), self.crew.begin(false));
+        let work = async move { fs.lock(node(ino), Handle(handle.0), owner.0, lock, waits).await };
+        // A timer's signal is how programs give up on a lock.
+        let signals = if waits { dispatch::ANY_SIGNAL } else { dispatch::ENDING_SIGNALS };
+        dispatch::run_until(signals, &self.runtime, request.pid(), work, move |result| match result {
+            Ok(()) => reply.ok(),
+            Err(error) => reply.error(errno(error)),
+        });
     }
 
     fn make(&self, request: &Request, parent: INodeNo, name: &OsStr, new: New, reply: ReplyEntry) {
@@ -90,7 +104,7 @@ impl Filesystem for Adapter {
         wanted.set(InitFlags::FUSE_POSIX_LOCKS | InitFlags::FUSE_FLOCK_LOCKS, passes_locks);
         // With one user, the origin clears set-id bits as it would for the program, which saves a request a write.
         wanted.set(InitFlags::FUSE_HANDLE_KILLPRIV_V2, !self.fs.options().kernel_checks_permissions);
-        self.maps_direct_files = config.capabilities().contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP);
+        self.fs.set_maps_uncached(config.capabilities().contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP));
         // A write that the program waits for, split in pieces that arrive in any order, would gain nothing.
         config.remove_capabilities(InitFlags::FUSE_ASYNC_DIO);
         let _ = config.add_capabilities(wanted & config.capabilities());
@@ -271,24 +285,26 @@ impl Filesystem for Adapter {
         _: &[SecurityContext<'_>],
         reply: ReplyCreate,
     ) {
-        let (name, new, needs_cache) =
-            (name.to_owned(), new(request, Kind::File, mode, umask), self.needs_cache(flags));
-        answer!(self, request, reply, |fs| fs.create(node(parent), &name, new, open_flags(flags)).await, |reply,
-                                                                                                          (
-            lookup,
-            opened,
-        )| {
-            let Some(stat) = lookup.stat else { return reply.error(Errno::EIO) };
-            let (handle, flags) = (FileHandle(opened.handle.0), file_flags(opened, needs_cache));
-            reply.created_with_ttls(
-                &ttl(stat.trust),
-                &ttl(lookup.trust),
-                &file_attr(&stat),
-                Generation(0),
-                handle,
-                flags,
-            );
-        });
+        let (name, new) = (name.to_owned(), new(request, Kind::File, mode, umask));
+        answer!(
+            self,
+            request,
+            reply,
+            |fs| fs.create(node(parent), &name, new, open_flags(flags)).await,
+            |reply, made| {
+                let (lookup, opened) = made;
+                let Some(stat) = lookup.stat else { return reply.error(Errno::EIO) };
+                let (handle, flags) = (FileHandle(opened.handle.0), file_flags(opened));
+                reply.created_with_ttls(
+                    &ttl(stat.trust),
+                    &ttl(lookup.trust),
+                    &file_attr(&stat),
+                    Generation(0),
+                    handle,
+                    flags,
+                );
+            }
+        );
     }
 
     fn open(&self, request: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
@@ -296,16 +312,16 @@ impl Filesystem for Adapter {
             // After this the kernel opens files by itself, and keeps their pages.
             return reply.error(Errno::ENOSYS);
         }
-        let (caller, needs_cache) = (caller(request), self.needs_cache(flags));
+        let caller = caller(request);
         answer!(self, request, reply, |fs| fs.open(node(ino), open_flags(flags), caller).await, |reply, opened| {
-            reply.opened(FileHandle(opened.handle.0), file_flags(opened, needs_cache));
+            reply.opened(FileHandle(opened.handle.0), file_flags(opened));
         });
     }
 
     fn write(
         &self,
         request: &Request,
-        _: INodeNo,
+        ino: INodeNo,
         handle: FileHandle,
         offset: u64,
         bytes: &[u8],
@@ -318,16 +334,25 @@ impl Filesystem for Adapter {
         let (handle, thread, length, _context) =
             (Handle(handle.0), request.pid(), bytes.len() as u32, self.runtime.enter());
         let _turn = self.crew.begin(true);
-        match self.fs.try_write(handle, offset, bytes, thread, owner) {
-            Ok(true) => reply.written(length),
-            Err(error) => reply.error(errno(error)),
-            Ok(false) => {
-                let bytes = bytes.to_vec();
-                answer!(in turn self, request, reply, |fs| fs.write(handle, offset, bytes, thread, owner).await,
-                    |reply, ()| reply.written(length)
-                );
+        let outdates_pages = move |fs: &Fs| owner.is_some() && fs.outdates_pages(handle);
+        let unwritten = match self.fs.try_write(handle, offset, bytes, thread, owner) {
+            Ok(true) if !outdates_pages(&self.fs) => return reply.written(length),
+            Ok(is_written) => (!is_written).then(|| bytes.to_vec()),
+            Err(error) => return reply.error(errno(error)),
+        };
+        let notifier = self.notifier.clone();
+        let finish = async move |fs: Arc<Fs>| {
+            if let Some(bytes) = unwritten {
+                fs.write(handle, offset, bytes, thread, owner).await?;
             }
-        }
+            // Not among the corrections, which may be waiting for a lock that this write holds up.
+            if outdates_pages(&fs) {
+                let drop_pages = move || notifier.get().map(|it| it.inval_inode(ino, offset as i64, length.into()));
+                let _ = tokio::task::spawn_blocking(drop_pages).await;
+            }
+            forebay_fs::Result::Ok(())
+        };
+        answer!(in turn self, request, reply, |fs| finish(fs).await, |reply, ()| reply.written(length));
     }
 
     fn fallocate(
@@ -425,7 +450,7 @@ impl Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         let lock = lock(lock_type, Some((first, last)));
-        answer!(self, request, reply, |fs| fs.lock(node(ino), Handle(handle.0), owner.0, lock, waits).await, send_done);
+        self.lock(request, ino, (handle, owner), lock, waits, reply);
     }
 
     fn flock(
@@ -440,7 +465,7 @@ impl Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         let lock = lock(lock_type, None);
-        answer!(self, request, reply, |fs| fs.lock(node(ino), Handle(handle.0), owner.0, lock, waits).await, send_done);
+        self.lock(request, ino, (handle, owner), lock, waits, reply);
     }
 
     fn read(

@@ -32,9 +32,11 @@ pub fn serve(
     let threads = 2 * cores.clamp(4, 16);
     config.n_threads = Some(threads);
     let crew = crew::Crew::new(device.try_clone()?, threads, cores);
+    let shared_notifier = Arc::new(std::sync::OnceLock::new());
+    let adapter = adapter::Adapter::new(fs, runtime, crew, Arc::clone(&shared_notifier));
     // The kernel has already decided who may use the mount.
-    let session = Session::from_fd(adapter::Adapter::new(fs, runtime, crew), device, SessionACL::All, config)?;
-    let notifier = session.notifier();
+    let session = Session::from_fd(adapter, device, SessionACL::All, config)?;
+    let notifier = shared_notifier.get_or_init(|| session.notifier()).clone();
     // A correction takes locks that a request in flight may hold, so it cannot be sent from one.
     std::thread::Builder::new().name("corrections".into()).spawn(move || {
         while let Some(stale) = corrections.blocking_recv() {

@@ -123,9 +123,9 @@ pub(crate) fn send_done(reply: ReplyEmpty, (): ()) {
     reply.ok();
 }
 
-pub(crate) fn file_flags(opened: Opened, needs_cache: bool) -> FopenFlags {
+pub(crate) fn file_flags(opened: Opened) -> FopenFlags {
     let mut flags = FopenFlags::empty();
-    flags.set(FopenFlags::FOPEN_DIRECT_IO, !opened.use_cache && !needs_cache);
+    flags.set(FopenFlags::FOPEN_DIRECT_IO, !opened.use_cache);
     flags.set(FopenFlags::FOPEN_NOFLUSH, !opened.needs_flush);
     flags.set(FopenFlags::FOPEN_KEEP_CACHE, opened.keep_cache);
     flags

@@ -127,6 +127,10 @@ impl BlockSource for SharedOrigin {
         asks.collect::<stream::FuturesOrdered<_>>().try_flatten().boxed()
     }
 
+    fn is_shared(&self) -> bool {
+        true
+    }
+
     fn deserves_copy(&self, attr: &Attr, bytes: usize) -> Option<bool> {
         let spend = |left: u64| left.checked_sub(bytes as u64);
         attr.is_settled().then(|| self.0.copy_bytes.fetch_update(Relaxed, Relaxed, spend).is_ok())

@@ -82,8 +82,9 @@ pub(crate) async fn read(file: Arc<File>, offset: u64, length: usize) -> Result<
 
 impl DirectFile {
     pub(super) fn new(file: File, flags: OFlags, cache: Arc<Cache>, path: &Path, is_empty: bool) -> Self {
-        let is_copied =
-            is_empty && flags.contains(OFlags::WRONLY) && !flags.contains(OFlags::APPEND) && cache.admits(path);
+        let is_from_start = is_empty && flags.contains(OFlags::WRONLY) && !flags.contains(OFlags::APPEND);
+        // Another node of the job may write over some of it, which the size would not show.
+        let is_copied = is_from_start && !cache.is_shared() && cache.admits(path);
         let copy = is_copied.then(|| Copy {
             cache,
             path: path.into(),
@@ -149,7 +150,7 @@ impl DirectFile {
             attr = origin.file_attr(&self.file)?;
         }
         if attr.modified != attr.changed() && attr.size == copy.length {
-            copy.cache.store(&copy.path, copy.object, copy.length - copy.tail.len() as u64, &copy.tail);
+            copy.store(copy.length - copy.tail.len() as u64, &copy.tail);
             copy.cache.adopt(path, &attr, copy.object);
         }
         Ok(attr)
@@ -157,6 +158,13 @@ impl DirectFile {
 }
 
 impl Copy {
+    fn store(&self, start: u64, block: &[u8]) {
+        // Zeros are how one rank makes room for the others to write in.
+        if block.iter().any(|byte| *byte != 0) {
+            self.cache.store(&self.path, self.object, start, block);
+        }
+    }
+
     fn extend(&mut self, mut bytes: &[u8]) {
         while !bytes.is_empty() {
             let (start, room) = (self.length - self.tail.len() as u64, BLOCK_BYTES as usize - self.tail.len());
@@ -166,11 +174,7 @@ impl Copy {
                 self.tail.extend_from_slice(piece);
             }
             if piece.len() == room {
-                let block = if self.tail.is_empty() { piece } else { &self.tail };
-                // Zeros are how one rank makes room for the others to write in.
-                if block.iter().any(|byte| *byte != 0) {
-                    self.cache.store(&self.path, self.object, start, block);
-                }
+                self.store(start, if self.tail.is_empty() { piece } else { &self.tail });
                 self.tail.clear();
             }
         }

@@ -39,12 +39,7 @@ impl Fs {
             .inspect_err(|_| self.catalog.outdate(&path))?;
         let file = DirectFile::new(file, flags, self.cache.clone(), &path, flags.contains(OFlags::TRUNC) && !was_live);
         file.is_unflushed.store(flags.contains(OFlags::TRUNC), Relaxed);
-        self.writers
-            .lock()
-            .values()
-            .filter(|other| other.node == id)
-            .flat_map(|other| &other.direct)
-            .for_each(DirectFile::give_up_copy);
+        self.give_up_copies(id, None);
         let is_outdated = self.nodes.lock().get(id).map(|node| {
             node.edit().live.get_or_insert_with(|| file.file.clone());
             node.attr.state() != attr.state()
@@ -54,6 +49,17 @@ impl Fs {
             let _ = self.stale.send(Stale::Attributes(id));
         }
         Ok(file)
+    }
+
+    /// Notes that a file is being changed by another than those who are copying it to the cache.
+    pub(super) fn give_up_copies(&self, id: NodeId, changer: Option<&Arc<Writer>>) {
+        let is_other = |writer: &&Arc<Writer>| writer.node == id && changer.is_none_or(|it| !Arc::ptr_eq(it, writer));
+        self.writers
+            .lock()
+            .values()
+            .filter(is_other)
+            .flat_map(|other| &other.direct)
+            .for_each(DirectFile::give_up_copy);
     }
 
     /// Holds a file open at the origin if it is open here, and about to lose its name.

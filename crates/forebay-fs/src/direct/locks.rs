@@ -120,7 +120,8 @@ impl Fs {
             let _ = tokio::time::timeout(pause, released).await;
             pause = (2 * pause).min(RETRY_PERIODS.1);
         }
-        if lock.kind != LockKind::None && writer.is_none() { self.revalidate(id, file).await } else { Ok(()) }
+        let has_pages = writer.is_none_or(|writer| writer.uses_cache);
+        if lock.kind != LockKind::None && has_pages { self.revalidate(id, file).await } else { Ok(()) }
     }
 
     /// A lock that another holds in the way of this one, if there is any.
