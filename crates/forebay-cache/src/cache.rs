@@ -152,6 +152,13 @@ impl Cache {
         }
     }
 
+    /// Stores a block that was fetched for another node, unless the tier has it. Blocks.
+    pub fn keep(&self, file: &CachedFile, index: u32, bytes: &[u8]) {
+        if file.keep && !self.pool.contains(file.block(index)) {
+            self.pool.store(file.block(index), bytes, true);
+        }
+    }
+
     /// Copies to `object` the cached blocks of `file` that lie wholly within `range`. Blocks.
     pub fn carry(&self, file: &CachedFile, object: ObjectId, range: Range<u64>) {
         for index in range.start.div_ceil(BLOCK_BYTES) as u32..range.end.div_ceil(BLOCK_BYTES) as u32 {

@@ -243,7 +243,7 @@ impl Service for Shared {
 
     fn keep(self: Arc<Self>, question: Bytes, answer: Vec<Bytes>) -> BoxFuture<'static, ()> {
         let stored = self.with_block(question, move |cache, file, index| {
-            cache.store(&file.path, file.object, span(&file.attr, index).start, &answer.concat());
+            cache.keep(file, index, &answer.concat());
             Some(())
         });
         stored.map(drop).boxed()
