@@ -16,6 +16,9 @@ use crate::{descriptors, dispatch};
 /// Reads that the kernel may have in flight before it makes readers wait.
 const BACKGROUND_REQUESTS_MAX: u16 = 256;
 
+/// Waking a thread costs more than a write of this size.
+const SMALL_WRITE_BYTES_MAX: u32 = 64 << 10;
+
 pub(crate) struct Adapter {
     fs: Arc<Fs>,
     runtime: tokio::runtime::Handle,
@@ -333,7 +336,8 @@ impl Filesystem for Adapter {
         let owner = (!write_flags.contains(WriteFlags::FUSE_WRITE_CACHE)).then(|| owner.map_or(0, |owner| owner.0));
         let (handle, thread, length, _context) =
             (Handle(handle.0), request.pid(), bytes.len() as u32, self.runtime.enter());
-        let _turn = self.crew.begin(true);
+        let mut turn = self.crew.begin(true);
+        turn.expects_more = length <= SMALL_WRITE_BYTES_MAX;
         let outdates_pages = move |fs: &Fs| owner.is_some() && fs.outdates_pages(handle);
         let unwritten = match self.fs.try_write(handle, offset, bytes, thread, owner) {
             Ok(true) if !outdates_pages(&self.fs) => return reply.written(length),

@@ -17,9 +17,13 @@ const WATCH_PERIOD: Duration = Duration::from_millis(1);
 const REST_MAX: Duration = Duration::from_millis(500);
 /// A thread rests once it has ended this many requests in a row with another thread free.
 const IDLE_TURNS_MAX: u32 = 8;
+/// How long the last thread looks out for the next request before it sleeps, and how often that may be in vain.
+const LOOKOUT: Duration = Duration::from_micros(30);
+const VAIN_LOOKOUTS_MAX: u32 = 4;
 
 thread_local! {
     static IDLE_TURNS: Cell<u32> = const { Cell::new(0) };
+    static VAIN_LOOKOUTS: Cell<u32> = const { Cell::new(0) };
 }
 
 pub(crate) struct Crew {
@@ -43,7 +47,11 @@ struct Roster {
 }
 
 /// A thread's time on one request.
-pub(crate) struct Turn<'a>(&'a Crew);
+pub(crate) struct Turn<'a> {
+    crew: &'a Crew,
+    /// Whether the next request is likely to follow at once.
+    pub expects_more: bool,
+}
 
 impl Crew {
     pub fn new(device: OwnedFd, threads: usize, cores: usize) -> Self {
@@ -63,11 +71,21 @@ impl Crew {
         if could_use_help && self.has_request() {
             self.call.notify_one();
         }
-        Turn(self)
+        Turn { crew: self, expects_more: false }
     }
 
     fn has_request(&self) -> bool {
         rustix::event::poll(&mut [PollFd::new(&self.device, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
+    }
+
+    /// A program that waits for each answer asks again within microseconds, sooner than a sleeping thread can wake.
+    fn look_out(&self) {
+        let (vain, began) = (VAIN_LOOKOUTS.get(), Instant::now());
+        let mut has_request = false;
+        while (vain < VAIN_LOOKOUTS_MAX || vain.is_multiple_of(64)) && !has_request && began.elapsed() < LOOKOUT {
+            has_request = self.has_request();
+        }
+        VAIN_LOOKOUTS.set(if has_request { 0 } else { vain.wrapping_add(1) });
     }
 
     fn rest(&self, roster: &mut parking_lot::MutexGuard<'_, Roster>) {
@@ -95,13 +113,17 @@ impl Crew {
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        let mut roster = self.0.roster.lock();
+        let mut roster = self.crew.roster.lock();
         roster.busy -= 1;
         let is_alone = roster.free == 0;
         IDLE_TURNS.set(if is_alone { 0 } else { IDLE_TURNS.get() + 1 });
         if IDLE_TURNS.get() >= IDLE_TURNS_MAX || roster.free > 1 {
-            self.0.rest(&mut roster);
+            self.crew.rest(&mut roster);
         }
         roster.free += 1;
+        drop(roster);
+        if is_alone && self.expects_more {
+            self.crew.look_out();
+        }
     }
 }
