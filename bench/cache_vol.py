@@ -94,8 +94,8 @@ class Bench:
     def forget(self) -> None:
         """Empties the cache, and what the kernel and MooseFS's client remember."""
         wait_for(lambda: not self.hdf5.forebay.processes(), "the daemon to end")
-        mount = f"mfsmount {self.bed.shared} -H head -o mfsnice=0 &>/dev/null"
-        self.bed.sh("node0", f"rm -rf {self.cache}/*; sync; umount {self.bed.shared}; {mount}")
+        self.bed.sh("node0", f"rm -rf {self.cache}/*; sync")
+        self.bed.remount_shared("node0")
 
     def write(self, directory: Path, env: dict[str, str], *flags: str, under: tuple[object, ...] = ()) -> Figures:
         self.forget()

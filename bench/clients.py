@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from subprocess import PIPE
 
 from lab import MIB, Lab
 from stores import BUCKET, S3, Azure, Gcs, Store
@@ -17,8 +18,8 @@ from testbed import HEAD_ADDRESS, as_user, wait_for
 FOREBAY, DISK, DIRECT = "forebay", "disk", "direct"
 FOREBAY_MOUNT, FOREBAY_GCSFUSE = "forebay-mount", "forebay-gcsfuse"
 STORES: dict[str, type[S3 | Gcs | Azure]] = {"s3": S3, "gs": Gcs, "az": Azure}
-SHARED, LOCAL = "shared", "local"
-"""Where else the data may be: on the head's file system, or on the node's disk."""
+SHARED, DISTANT, LOCAL = "shared", "distant", "local"
+"""Where else the data may be: on the head's file system, as it is or with a delay, or on the node's disk."""
 PEERS = ["rclone-mount", "rclone-mount2", "s3fs", "gcsfuse"]
 CACHE_BYTES = 8 << 30
 
@@ -35,7 +36,7 @@ class Source:
             self.url, self.endpoint = self.store.url(data.name), f"http://{address}"
             self.environment |= self.store.environment(address) | {"RCLONE_AZUREBLOB_KEY": Azure.KEY}
         else:
-            self.url = str(lab.share(data) if origin == SHARED else data)
+            self.url = str(data if origin == LOCAL else lab.share(data, origin == DISTANT))
 
     def for_rclone(self) -> str:
         backend, flags = {
@@ -79,15 +80,12 @@ class Client:
         origin: str = "s3",
     ) -> None:
         self.source = Source(lab, data, LOCAL if name == DISK else "gs" if name == "gcsfuse" else origin)
-        self.lab, self.name, self.prefix = lab, name, data.name
+        self.lab, self.name = lab, name
         self.cache = lab.directory("cache")
         is_in_place = not self.source.store and name != FOREBAY_MOUNT
         self.place = Path(self.source.url) if is_in_place else lab.directory("mount")
-        self._environment = self.source.environment
         self._peer: subprocess.Popen[bytes] | None = None
         command: list[str | Path] = ["/usr/bin/python3", lab.workload, self.place]
-        if self.source.store:
-            self.store = self.source.store
         self.started = time.perf_counter()
         if name == FOREBAY:
             cache = [f"--cache-dir={self.cache}", f"--cache-size={cache_bytes}"]
@@ -96,7 +94,7 @@ class Client:
         elif name not in (DISK, DIRECT):
             self._mount_peer(cache_bytes, options)
         self._worker = subprocess.Popen(
-            as_user(*command), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=self._environment, cwd="/"
+            as_user(*command), stdin=PIPE, stdout=PIPE, text=True, env=self.source.environment, cwd="/"
         )
         self._answer()
 
@@ -104,6 +102,11 @@ class Client:
         """The seconds that a function of workload.py takes."""
         print(json.dumps([work, *arguments]), file=self._worker.stdin, flush=True)
         return self._answer()
+
+    def landed(self, start: str) -> list[tuple[str, int]]:
+        """The name and the size of each of the store's objects whose name in this mount starts so."""
+        top, store = f"{self.source.prefix}/", self.source.store
+        return [(key.removeprefix(top), size) for key, size in store.sizes(top + start)] if store else []
 
     def drop_pages(self) -> None:
         self.time("drop_pages", ".", str(self.cache))
@@ -127,7 +130,7 @@ class Client:
         return float(line)
 
     def _forebay(self, *arguments: str) -> bytes:
-        return subprocess.check_output(as_user(self.lab.forebay, *arguments, self.place), env=self._environment)
+        return subprocess.check_output(as_user(self.lab.forebay, *arguments, self.place), env=self.source.environment)
 
     def _mount_peer(self, cache_bytes: int, options: Sequence[str]) -> None:
         endpoint = self.source.endpoint
@@ -135,7 +138,7 @@ class Client:
             command = f"""{self.lab.forebay} mount --foreground --cache-dir {self.cache} --cache-size {cache_bytes}
                 {" ".join(options)} {self.source.url} {self.place}"""
         elif self.name == "s3fs":
-            command = f"""s3fs {BUCKET}:/{self.prefix} {self.place} -f -o url={endpoint},use_path_request_style
+            command = f"""s3fs {BUCKET}:/{self.source.prefix} {self.place} -f -o url={endpoint},use_path_request_style
                 -o use_cache={self.cache},kernel_cache,enable_noobj_cache,max_stat_cache_size=1000000
                 -o stat_cache_expire=3600000,attr_timeout=3600000,entry_timeout=3600000,umask=022
                 -o multipart_size=32,parallel_count=8,multireq_max=64"""
@@ -146,7 +149,7 @@ class Client:
                 --metadata-cache-ttl-secs -1 --stat-cache-max-size-mb -1 --type-cache-max-size-mb -1
                 --file-cache-cache-file-for-range-read --file-cache-max-size-mb {cache_bytes // MIB}
                 --rename-dir-limit 200000 --cache-dir {self.cache} --temp-dir {self.cache} --write-block-size-mb 256
-                --chunk-transfer-timeout-secs 120 --only-dir {self.prefix} {BUCKET} {self.place}"""
+                --chunk-transfer-timeout-secs 120 --only-dir {self.source.prefix} {BUCKET} {self.place}"""
         else:
             command = f"""rclone {self.name.removeprefix("rclone-")} {self.source.for_rclone()} {self.place}
                 --vfs-cache-mode full --cache-dir {self.cache} --vfs-cache-max-size {cache_bytes}B
@@ -155,7 +158,7 @@ class Client:
                 --use-server-modtime --no-checksum --vfs-read-ahead 256M --max-read-ahead 1M --buffer-size 0
                 --vfs-write-back 1ms --transfers 32 --s3-chunk-size 32M --s3-upload-concurrency 8
                 --s3-disable-checksum"""
-        environment = self._environment | {"AWSACCESSKEYID": S3.USER, "AWSSECRETACCESSKEY": S3.SECRET}
+        environment = self.source.environment | {"AWSACCESSKEYID": S3.USER, "AWSSECRETACCESSKEY": S3.SECRET}
         log = self.place.with_suffix(".log")
         with log.open("w") as output:
             peer = subprocess.Popen(as_user(*command.split()), env=environment, cwd="/", stdout=output, stderr=output)

@@ -1,9 +1,12 @@
 """The testbed as the benchmark uses it: one node, its data sets, and its link."""
 
+import ctypes
 import functools
 import itertools
 import random
 import socket
+import subprocess
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,12 +15,16 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
+from delay_proxy import relay
 from stores import S3, Azure, Gcs, Store
-from testbed import Testbed, user_directory
+from testbed import HEAD_ADDRESS, Testbed, user_directory
 
 MIB = 1 << 20
 UNLIMITED_MBIT = 30_000
 FILES_PER_CLASS = 30
+CLONE_NEWNET = 0x40000000
+MOOSEFS_PORTS = (9421, 9422)
+DISTANT_SECS = 0.001
 
 
 @dataclass(frozen=True)
@@ -87,7 +94,7 @@ class Lab:
         with self.link(UNLIMITED_MBIT), ThreadPoolExecutor(4) as pool:
             list(pool.map(lambda path: store.put(str(path.relative_to(data.parent)), path.read_bytes()), files(data)))
 
-    def share(self, data: Path) -> Path:
+    def share(self, data: Path, is_distant: bool = False) -> Path:
         """A copy of a local directory on the head's file system, of which this node has nothing cached."""
         copy = self.bed.shared / data.name
         if not self._is_sharing:
@@ -96,8 +103,26 @@ class Lab:
         if not copy.exists():
             with self.link(UNLIMITED_MBIT):
                 self.bed.sh("node0", f"cp -r {data} {copy}; sleep 2.1")
-        self.bed.remount_shared("node0")
+        if is_distant:
+            self._distant.submit(self.bed.remount_shared, "node0", keeps_network=True).result()
+        else:
+            self.bed.remount_shared("node0")
         return copy
+
+    @functools.cached_property
+    def _distant(self) -> ThreadPoolExecutor:
+        """A thread with a network of its own, where the head's address leads to proxies that delay its file system."""
+
+        def listen() -> list[socket.socket]:
+            if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNET):
+                raise OSError(ctypes.get_errno(), "cannot make a network")
+            subprocess.run(f"ip link set lo up; ip addr add {HEAD_ADDRESS} dev lo", shell=True, check=True)
+            return [socket.create_server(("", port), backlog=1024) for port in MOOSEFS_PORTS]
+
+        thread = ThreadPoolExecutor(1)
+        for listener, port in zip(thread.submit(listen).result(), MOOSEFS_PORTS, strict=True):
+            threading.Thread(target=relay, args=(listener, (HEAD_ADDRESS, port), DISTANT_SECS), daemon=True).start()
+        return thread
 
     @contextmanager
     def link(self, mbit: int) -> Iterator[None]:

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from clients import DIRECT, FOREBAY, FOREBAY_GCSFUSE, FOREBAY_MOUNT, LOCAL, SHARED, Client, time_copy
+from clients import DIRECT, DISTANT, FOREBAY, FOREBAY_GCSFUSE, FOREBAY_MOUNT, LOCAL, SHARED, Client, time_copy
 from lab import MIB, Lab
 from rows import Row
 
-ORIGINS = {SHARED: "a network file system", LOCAL: "the local disk", "s3": "S3", "gs": "GCS", "az": "Azure"}
+ORIGINS = {SHARED: "a network file system", DISTANT: "the same 1 ms away", LOCAL: "the local disk", "s3": "S3", "gs": "GCS", "az": "Azure"}
 INTERFACES = {"run": FOREBAY, "mount": FOREBAY_MOUNT, "gcsfuse": FOREBAY_GCSFUSE, "stage": FOREBAY}
 RIVALS = {"s3": ["rclone-mount2", "s3fs"], "gs": ["gcsfuse"], "az": ["rclone-mount2"]}
 NOISE = random.Random(0).randbytes(MIB)
@@ -99,7 +99,7 @@ def origin_rows(lab: Lab, shape: str, data: Path, origin: str) -> Iterator[Row]:
             others = [peer for peer in RIVALS[origin] if peer in lab.peers] if is_bucket else [DIRECT]
             figures = {FOREBAY: rate(INTERFACES[interface])} | {other: rate(other) for other in others}
         work = f"{SHAPES[shape].work}, from {ORIGINS[origin]}, by `{interface}`"
-        targets = (1.0 if is_bucket else None, 0.9 if origin == SHARED else None)
+        targets = (1.0 if is_bucket else None, 0.9 if origin in (SHARED, DISTANT) else None)
         yield Row(name + (f" x{lab.times}" if lab.times > 1 else ""), work, "passes/s", figures, DIRECT, *targets)
 
 

@@ -43,8 +43,7 @@ def save(client: Client, name: str, size: int, piece: int) -> tuple[float, float
     began = time.perf_counter()
     seconds = client.time("checkpoint", name, size, piece)
     if client.name != DISK:
-        key = f"{client.prefix}/{name}"
-        wait_for(lambda: (key, size) in client.store.sizes(key), f"{client.name}'s upload", LANDING_SECS_MAX)
+        wait_for(lambda: (name, size) in client.landed(name), f"{client.name}'s upload", LANDING_SECS_MAX)
     landing = time.perf_counter() - began
     client.time("remove", name)
     return seconds, landing
@@ -71,9 +70,7 @@ def unpack(lab: Lab) -> Figures:
 
     def rate(client: Client, _: int) -> float:
         def count(prefix: str) -> int:
-            return sum(
-                key.endswith(".py") and size > 0 for key, size in client.store.sizes(f"{client.prefix}/{prefix}")
-            )
+            return sum(name.endswith(".py") and size > 0 for name, size in client.landed(prefix))
 
         began = time.perf_counter()
         client.time("unpack", str(archive), UNPACK_SECS_MAX)

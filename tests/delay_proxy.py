@@ -40,8 +40,8 @@ def deliver(chunks: queue.Queue[tuple[float, bytes]], server: socket.socket) -> 
             return
 
 
-def serve(client: socket.socket, target: int, delay: float) -> None:
-    with client, socket.create_connection(("127.0.0.1", target)) as server:
+def serve(client: socket.socket, target: tuple[str, int], delay: float) -> None:
+    with client, socket.create_connection(target) as server:
         for end in (client, server):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         chunks: queue.Queue[tuple[float, bytes]] = queue.Queue(CHUNKS_IN_FLIGHT_MAX)
@@ -59,10 +59,13 @@ def serve(client: socket.socket, target: int, delay: float) -> None:
             thread.join()
 
 
-def main(listen: str, target: str, delay: str) -> None:
-    listener = socket.create_server(("", int(listen)), backlog=1024)
+def relay(listener: socket.socket, target: tuple[str, int], delay: float) -> None:
     while True:
-        threading.Thread(target=serve, args=(listener.accept()[0], int(target), float(delay))).start()
+        threading.Thread(target=serve, args=(listener.accept()[0], target, delay)).start()
+
+
+def main(listen: str, target: str, delay: str) -> None:
+    relay(socket.create_server(("", int(listen)), backlog=1024), ("127.0.0.1", int(target)), float(delay))
 
 
 if __name__ == "__main__":

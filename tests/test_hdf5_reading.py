@@ -34,8 +34,7 @@ def settle(hdf5):
 def sent(hdf5, work):
     """The bytes that the head sends for `work`, with nothing left in the file system's own client."""
     for node in ["node0", "node1"]:
-        mount = f"mfsmount {hdf5.bed.shared} -H head -o mfsnice=0 &>/dev/null"
-        hdf5.bed.sh(node, f"umount -l {hdf5.bed.shared}; {mount}")
+        hdf5.bed.remount_shared(node)
     before = hdf5.bed.head_bytes_sent()
     work()
     settle(hdf5)

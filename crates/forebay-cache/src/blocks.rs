@@ -10,7 +10,11 @@ pub const BLOCK_BYTES: u64 = 1 << 20;
 /// A program touches a few pages of each large library, and the rest would cross the one link that all nodes wait on.
 /// A bucket has no such link, and there each request costs more than a whole block does.
 const SHARED_CODE_BLOCK_BYTES: u64 = 64 << 10;
+/// For a reader that takes a page here and there.
+const PIECE_BYTES: u64 = 8 << 10;
 
+/// Files up to this size are fetched whole. Larger ones take long enough to read that read-ahead within them serves.
+pub(crate) const SMALL_BYTES_MAX: u64 = 4 << 20;
 /// Blocks are numbered in 32 bits.
 pub(crate) const FILE_BYTES_MAX: u64 = BLOCK_BYTES << 31;
 
@@ -32,6 +36,10 @@ impl Blocks {
         let sizes = BLOCK_BYTES + 1..SHARED_CODE_BLOCK_BYTES << 31;
         let is_fine = attr.ownership.is_some() && sizes.contains(&attr.size) && is_code(path);
         Self { file_bytes: attr.size, block_bytes: if is_fine { SHARED_CODE_BLOCK_BYTES } else { BLOCK_BYTES } }
+    }
+
+    pub(crate) fn pieces(attr: &Attr) -> Option<Self> {
+        (attr.size < PIECE_BYTES << 31).then_some(Self { file_bytes: attr.size, block_bytes: PIECE_BYTES })
     }
 
     /// The bytes of a block. Past the last, there are none.

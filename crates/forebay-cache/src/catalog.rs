@@ -15,7 +15,7 @@ use futures::future::OptionFuture;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
-use self::records::{Moment, Record, Records};
+use self::records::{Moment, Reach, Record, Records};
 use crate::{Hearsay, Pages};
 
 /// Records past this much spill to the tier.
@@ -115,7 +115,7 @@ impl Catalog {
         hearsay: Option<&Arc<dyn Hearsay>>,
     ) -> Result<Known> {
         let (directory, name) = split(path);
-        let watch = Watch::new(self, directory);
+        let watch = Watch::new(self, directory, Reach::Directory);
         let heard = OptionFuture::from(hearsay.map(|hearsay| hearsay.stat(path, expected))).await.flatten();
         // What this node has seen for itself is never taken back by an older answer.
         let is_news = |(attr, age): &(Option<Attr>, Duration)| {
@@ -146,7 +146,15 @@ impl Catalog {
 
     /// The same, or if it `is_doubtful` the names as they are now.
     pub async fn list_afresh_if(self: &Arc<Self>, directory: &Path, is_doubtful: bool) -> Result<Listing> {
-        let age_max = if is_doubtful { Duration::ZERO } else { self.options().ttl };
+        self.list_no_older_than(directory, if is_doubtful { Duration::ZERO } else { self.options().ttl }).await
+    }
+
+    fn was_listed_within(&self, directory: &Path, age_max: Duration) -> bool {
+        let mut records = self.records.lock();
+        records.listed(directory) >= Some(before(records.now(), age_max))
+    }
+
+    async fn list_no_older_than(self: &Arc<Self>, directory: &Path, age_max: Duration) -> Result<Listing> {
         loop {
             if let Some(listing) = self.list_within(directory, age_max, usize::MAX).await? {
                 return Ok(listing);
@@ -251,7 +259,7 @@ impl Catalog {
         age_max: Duration,
         names_max: usize,
     ) -> Result<Option<Listing>> {
-        let watch = Watch::new(self, directory);
+        let watch = Watch::new(self, directory, Reach::Directory);
         let oldest = before(watch.began, age_max);
         let turn = self.turn_to_list(directory);
         let _turn = turn.lock().await;
@@ -267,13 +275,12 @@ impl Catalog {
                 };
                 while let Some(page) = pages.try_next().await? {
                     names += page.len();
-                    if !self.put_listed(&watch, asked, page.into_iter().map(|entry| (entry.name, Some(entry.attr))))
-                        || names > names_max
-                    {
+                    let page = page.into_iter().map(|entry| (entry.name, Some(entry.attr)));
+                    if !self.put_listed(&watch, directory, asked, page) || names > names_max {
                         return Ok(None);
                     }
                 }
-                if !self.put_listed(&watch, asked, [(OsString::new(), None)]) {
+                if !self.put_listed(&watch, directory, asked, [(OsString::new(), None)]) {
                     return Ok(None);
                 }
                 asked
@@ -285,6 +292,7 @@ impl Catalog {
     fn put_listed(
         &self,
         watch: &Watch,
+        directory: &Path,
         asked: Moment,
         names: impl IntoIterator<Item = (OsString, Option<Attr>)>,
     ) -> bool {
@@ -292,7 +300,7 @@ impl Catalog {
             let mut records = self.records.lock();
             let is_whole = records.rely_on(watch.began);
             if is_whole {
-                records.put(&watch.directory, &name, &Record { asked, outdated: false, attr });
+                records.put(directory, &name, &Record { asked, outdated: false, attr });
             }
             is_whole
         })
@@ -317,8 +325,9 @@ struct Watch {
 }
 
 impl Watch {
-    fn new(catalog: &Arc<Catalog>, directory: &Path) -> Self {
-        Self { catalog: catalog.clone(), directory: directory.into(), began: catalog.records.lock().watch(directory) }
+    fn new(catalog: &Arc<Catalog>, directory: &Path, reach: Reach) -> Self {
+        let began = catalog.records.lock().watch(directory, reach);
+        Self { catalog: catalog.clone(), directory: directory.into(), began }
     }
 }
 

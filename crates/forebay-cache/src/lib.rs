@@ -9,6 +9,7 @@ mod blocks;
 mod buffers;
 mod cache;
 mod catalog;
+mod descents;
 mod glances;
 mod pages;
 mod policy;

@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use crate::BLOCK_BYTES;
-
 /// The kernel rounds reads to its pages, and reads a little ahead.
 const SLACK_BYTES: u64 = 64 << 10;
 /// Steps that must have repeated the one before.
@@ -22,9 +20,9 @@ pub(crate) struct Strides {
 }
 
 impl Strides {
-    /// Notes a read, and gives the blocks of the usual size that should be fetched now.
-    pub fn note(&mut self, read: &Range<u64>, size: u64) -> Vec<u32> {
-        if (self.last.start..=self.last.end + BLOCK_BYTES).contains(&read.start) {
+    /// Notes a read, and gives the coming ones that should be fetched now. A jump passes over more than `gap_min`.
+    pub fn note(&mut self, read: &Range<u64>, gap_min: u64, size: u64) -> Vec<Range<u64>> {
+        if (self.last.start..=self.last.end + gap_min).contains(&read.start) {
             self.last.end = self.last.end.max(read.end);
             return Vec::new();
         }
@@ -34,17 +32,19 @@ impl Strides {
         let ahead = if repeats < PROOF_REPEATS { 0 } else { STEPS_AHEAD_MAX.min(2 * repeats) };
         *self = Self { last: read.clone(), step, repeats, ahead };
         let offsets = (asked + 1..=ahead).map(|steps| read.start + steps * step);
-        offsets.take_while(|offset| *offset < size).map(|offset| (offset / BLOCK_BYTES) as u32).collect()
+        offsets.take_while(|offset| *offset < size).map(|offset| offset..offset + read.end - read.start).collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::BLOCK_BYTES;
 
-    fn fetched(offsets: impl Iterator<Item = u64>) -> Vec<u32> {
+    fn fetched(offsets: impl Iterator<Item = u64>) -> Vec<u64> {
         let mut file = Strides::default();
-        offsets.flat_map(|offset| file.note(&(offset..offset + 4096), 300 * BLOCK_BYTES)).collect()
+        let coming = offsets.flat_map(|offset| file.note(&(offset..offset + 4096), BLOCK_BYTES, 300 * BLOCK_BYTES));
+        coming.map(|read| read.start / BLOCK_BYTES).collect()
     }
 
     #[test]

@@ -14,11 +14,11 @@ use futures::StreamExt;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use crate::blocks::{SMALL_BYTES_MAX, is_code};
 use crate::buffers::Need;
+use crate::descents::Descents;
 use crate::{Cache, CachedFile, Catalog};
 
-/// Larger files take long enough to read that read-ahead within them serves.
-const SMALL_BYTES_MAX: u64 = 4 << 20;
 /// Files fetched ahead for each that is read, counted in units of this size.
 const CREDIT_PER_UNIT: usize = 16;
 const UNIT_BYTES: u64 = 256 << 10;
@@ -53,6 +53,7 @@ struct Seen {
     extensions: HashSet<OsString>,
     /// By the parent of the directories that were listed.
     listed: HashMap<PathBuf, Activity>,
+    descents: Descents,
 }
 
 #[derive(Default)]
@@ -115,6 +116,12 @@ impl Sweeper {
         if !seen.extensions.contains(extension(&file.path)) {
             seen.extensions.insert(extension(&file.path).into());
         }
+        // An import lists its way down too, and uses little of what it passes.
+        if !is_code(&file.path)
+            && let Some((top, descent)) = seen.descents.note_read(&file.path)
+        {
+            descent.is_read_ahead = descent.is_read_ahead || self.begin(self.clone().sweep(top.into(), usize::MAX));
+        }
         let levels = file.path.ancestors().skip(1).zip(file.path.iter().rev()).zip(READS_BY_HEIGHT).enumerate();
         for (height, ((directory, child), reads_min)) in levels.collect::<Vec<_>>().into_iter().rev() {
             let activity = seen.activity.entry((directory.into(), height)).or_default();
@@ -122,27 +129,27 @@ impl Sweeper {
                 return;
             }
             activity.reads += 1;
-            if activity.spreads_to(child)
-                && activity.reads >= reads_min
-                && let Ok(turn) = self.sweeps.clone().try_acquire_owned()
-            {
-                activity.swept = true;
-                let sweep = self.clone().sweep(directory.into(), height);
-                tokio::spawn(async move { (sweep.await, turn) });
+            if activity.spreads_to(child) && activity.reads >= reads_min {
+                activity.swept = self.begin(self.clone().sweep(directory.into(), height));
                 return;
             }
         }
     }
 
     /// Notes that the job is listing a directory. After a few side by side, it is taken to be walking their parent.
-    ///
-    /// A listing made ahead is of no use unless it may be remembered.
     pub fn note_listing(self: &Arc<Self>, directory: &Path) {
+        let mut seen = self.seen.lock();
+        let descent = seen.descents.note_listing(directory);
+        // A listing made ahead is of no use unless it may be remembered.
         let Some(parent) = directory.parent().filter(|_| !self.catalog.options().ttl.is_zero()) else { return };
         if self.listing_credit.available_permits() < CREDIT_MAX {
             self.listing_credit.add_permits(NAMES_PER_LISTING);
         }
-        let mut seen = self.seen.lock();
+        if let Some((top, descent)) = descent {
+            descent.is_listed_ahead =
+                descent.is_listed_ahead || self.begin(self.clone().list_ahead(top.into(), usize::MAX));
+            return;
+        }
         if seen.listed.len() > DIRECTORIES_MAX {
             seen.listed.clear();
         }
@@ -154,17 +161,22 @@ impl Sweeper {
             return;
         }
         let activity = seen.listed.entry(parent.into()).or_default();
-        if activity.spreads_to(directory.file_name().unwrap_or_default())
-            && let Ok(turn) = self.sweeps.clone().try_acquire_owned()
-        {
-            activity.swept = true;
-            let (sweeper, mut files) = (self.clone(), self.catalog.walk(parent.into(), WALK_DEPTH_MAX));
-            tokio::spawn(async move {
-                while files.next().await.is_some()
-                    && sweeper.listing_credit.acquire().await.map(|name| name.forget()).is_ok()
-                {}
-                drop(turn);
-            });
+        if activity.spreads_to(directory.file_name().unwrap_or_default()) {
+            activity.swept = self.begin(self.clone().list_ahead(parent.into(), WALK_DEPTH_MAX));
+        }
+    }
+
+    /// Starts a sweep, unless there are too many.
+    fn begin(&self, sweep: impl Future<Output = Option<()>> + Send + 'static) -> bool {
+        let turn = self.sweeps.clone().try_acquire_owned();
+        turn.map(|turn| tokio::spawn(async move { (sweep.await, turn) })).is_ok()
+    }
+
+    async fn list_ahead(self: Arc<Self>, directory: PathBuf, depth: usize) -> Option<()> {
+        let mut names = self.catalog.walk_names(directory, depth);
+        loop {
+            let _name = names.next().await?;
+            self.listing_credit.acquire().await.ok()?.forget();
         }
     }
 

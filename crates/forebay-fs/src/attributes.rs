@@ -1,13 +1,11 @@
-//! Changing sizes, modes, owners and times, and extended attributes.
+//! Changing sizes, modes, owners and times.
 
-use std::ffi::{OsStr, OsString};
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
 use std::time::SystemTime;
 
 use forebay_drain::{Outlet, Writer};
 use forebay_origin::{Attr, Meta};
-use rustix::fs::{Access, XattrFlags};
+use rustix::fs::Access;
 
 use crate::{Caller, Errno, Fs, Handle, Kind, NodeId, Result, Stat, Writing};
 
@@ -136,56 +134,5 @@ impl Fs {
             node.edit().writers > 0
         })?;
         if is_open { Ok(()) } else { self.told(&path, drain.close(&draft, None).await) }
-    }
-
-    /// The value of an extended attribute.
-    pub async fn attribute(&self, id: NodeId, name: &OsStr) -> Result<Vec<u8>> {
-        if let Some((_, prefix)) = self.options.address.as_ref().filter(|(address, _)| address == name) {
-            return Ok([prefix, self.path(id)?.as_os_str().as_bytes()].concat());
-        }
-        self.check_attribute(name)?;
-        let (source, name) = (self.source(&self.path(id)?).await?.ok_or(Errno::NODATA)?, name.to_owned());
-        self.in_place(move |origin| origin.get_xattr(&source, &name)).await
-    }
-
-    /// The names of a node's extended attributes.
-    pub async fn attribute_names(&self, id: NodeId) -> Result<Vec<OsString>> {
-        let Some(source) = self.source(&self.path(id)?).await?.filter(|_| self.origin.in_place().is_some()) else {
-            return Ok(Vec::new());
-        };
-        let names = self.in_place(move |origin| origin.list_xattrs(&source)).await?;
-        Ok(names.into_iter().filter(|name| self.check_attribute(name).is_ok()).collect())
-    }
-
-    /// Sets an extended attribute, or with no value removes it.
-    pub async fn set_attribute(
-        &self,
-        id: NodeId,
-        name: OsString,
-        value: Option<Vec<u8>>,
-        flags: XattrFlags,
-    ) -> Result<()> {
-        self.check_writable()?;
-        let _tree = self.tree.read().await;
-        self.check_attribute(&name)?;
-        // `cp -p` sets each file's mode as an ACL, and would wait for each file to land. Told no, it uses `chmod`.
-        let is_plain_mode = |acl: &Vec<u8>| name == "system.posix_acl_access" && acl.len() <= 4 + 3 * 8;
-        if self.drain().is_some() && value.as_ref().is_some_and(is_plain_mode) {
-            return Err(Errno::NOTSUP);
-        }
-        let path = self.path(id)?;
-        self.catch_up_with(&path, false, Errno::NOTSUP).await?;
-        let at = path.clone();
-        let change = move |origin: &dyn forebay_origin::InPlace| match value {
-            Some(value) => origin.set_xattr(&at, &name, &value, flags),
-            None => origin.remove_xattr(&at, &name),
-        };
-        self.amend(id, &path, &path, change).await.map(drop)
-    }
-
-    /// Security labels are the mount's affair, and asking the origin for them would slow every `ls` and write.
-    fn check_attribute(&self, name: &OsStr) -> Result<()> {
-        let is_kept = self.origin.in_place().is_some() && !name.as_bytes().starts_with(b"security.");
-        if is_kept { Ok(()) } else { Err(Errno::NOTSUP) }
     }
 }

@@ -14,13 +14,14 @@ use rustix::fs::Access;
 
 use crate::names::Found;
 use crate::nodes::{Node, UNOPENED_MAX};
+use crate::xattrs::XattrSurvey;
 use crate::{Errno, Fs, Handle, Kind, Lookup, NodeId, Opened, Result, Stale};
 
 const BATCH_NAMES: usize = 1024;
 /// `ls -l` reads a whole directory and then asks about each name. For this long, the listing answers; an open still
 /// checks. A directory of more than a batch takes longer to go through.
 const STAT_GRACE: Duration = Duration::from_secs(1);
-const LARGE_STAT_GRACE: Duration = Duration::from_secs(10);
+pub(crate) const LARGE_STAT_GRACE: Duration = Duration::from_secs(10);
 
 /// One name of a directory.
 #[derive(Clone, Copy, Debug)]
@@ -38,10 +39,11 @@ pub struct Listed<'a> {
 }
 
 pub(crate) struct OpenDirectory {
-    node: NodeId,
+    pub node: NodeId,
     /// When it was checked, until the `fstat` that follows every `opendir` has used that.
     checked: Option<Instant>,
     cursor: Arc<tokio::sync::Mutex<Cursor>>,
+    pub xattrs: XattrSurvey,
 }
 
 #[derive(Default)]
@@ -120,9 +122,8 @@ impl Fs {
         if !keep_cache {
             *listed = Some(Instant::now());
         }
-        self.directories
-            .lock()
-            .insert(handle, OpenDirectory { node, checked: Some(Instant::now()), cursor: Arc::default() });
+        let (cursor, xattrs) = Default::default();
+        self.directories.lock().insert(handle, OpenDirectory { node, checked: Some(Instant::now()), cursor, xattrs });
         self.sweeper.note_listing(nodes.get(node)?.path());
         Ok(Opened { handle, keep_cache, use_cache: !ttl.is_zero(), needs_flush: false })
     }

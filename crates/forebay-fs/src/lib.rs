@@ -20,6 +20,7 @@ mod names;
 mod nodes;
 mod reading;
 mod stat;
+mod xattrs;
 
 use std::collections::HashMap;
 use std::ffi::OsString;

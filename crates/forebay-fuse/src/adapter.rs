@@ -158,10 +158,11 @@ impl Filesystem for Adapter {
     }
 
     fn getxattr(&self, request: &Request, ino: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
-        let name = name.to_owned();
-        answer!(self, request, reply, |fs| fs.attribute(node(ino), &name).await, |reply, value| send_value(
-            reply, &value, size
-        ));
+        let (name, mut turn) = (name.to_owned(), self.crew.begin(false));
+        turn.expects_more = true;
+        answer!(in turn self, request, reply, |fs| fs.attribute(node(ino), &name).await, |reply, value| {
+            send_value(reply, &value, size);
+        });
     }
 
     fn listxattr(&self, request: &Request, ino: INodeNo, size: u32, reply: ReplyXattr) {

@@ -49,6 +49,9 @@ impl Node {
         let sharing = Sharing::start(settings, plan.purpose != Purpose::Mount, &identities).await?;
         let mut volumes = Vec::new();
         for (number, origin) in origins.into_iter().enumerate() {
+            if plan.purpose != Purpose::Library {
+                origin.1.let_files_linger();
+            }
             let address = Some((ADDRESS_ATTRIBUTE.into(), address.attribute_prefix(number).into()));
             let spill = storage.as_ref().map(|storage| storage.tier.clone());
             let options = forebay_fs::Options { address, spill, ..fs_options(&plan) };

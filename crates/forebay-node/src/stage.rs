@@ -3,7 +3,7 @@
 //! A file grows under a name that stands for its version, and is renamed when whole. So a run that was cut short
 //! leaves no partial file in sight, and the next one carries on where it stopped.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -29,7 +29,6 @@ use crate::{Storage, logging, open_origin, storage};
 /// Holds the files that are not whole yet, and goes at the end.
 const DRAFTS: &str = ".forebay-stage";
 const FILES_AT_ONCE: usize = 64;
-const LISTINGS_AT_ONCE: usize = 64;
 const RANGE_BYTES: u64 = 4 * BLOCK_BYTES;
 const IN_FLIGHT_BYTES: u64 = 32 << 20;
 /// The coarsest timestamps. A copy made this soon after a change may have missed another.
@@ -127,24 +126,22 @@ fn claim(location: &Location, target: &Path) -> Result<(PathBuf, File)> {
 impl Stage {
     /// Gives the number of files.
     async fn run(&self, catalog: &Arc<Catalog>) -> Result<usize> {
-        let (mut level, mut files) = (vec![PathBuf::new()], Vec::new());
-        while !level.is_empty() {
-            let listings = stream::iter(std::mem::take(&mut level)).map(|directory| list(catalog, directory));
-            let mut listings = listings.buffered(LISTINGS_AT_ONCE);
-            while let Some(entries) = listings.try_next().await? {
-                for (path, attr) in entries.into_iter().filter(|(path, _)| path != Path::new(DRAFTS)) {
-                    let place = self.target.join(&path);
-                    match attr.kind {
-                        Kind::Directory => {
-                            make_directory(&place, attr.mode.unwrap_or(0o777)).with_context(|| cannot_write(&place))?;
-                            level.push(path);
-                        }
-                        Kind::File | Kind::Symlink => files.push((path, attr)),
-                        _ => tracing::warn!("leaving out {path:?}, which is not a file, a directory or a link"),
-                    }
+        let (mut names, mut files) = (catalog.walk_names(PathBuf::new(), usize::MAX), Vec::new());
+        while let Some((path, attr)) = names.next().await {
+            if path.starts_with(DRAFTS) {
+                continue;
+            }
+            let (attr, place) = (attr.with_context(|| format!("cannot list {path:?}"))?, self.target.join(&path));
+            match attr.kind {
+                Kind::Directory => {
+                    make_directory(&place, attr.mode.unwrap_or(0o777)).with_context(|| cannot_write(&place))?;
                 }
+                Kind::File | Kind::Symlink => files.push((path, attr)),
+                _ => tracing::warn!("leaving out {path:?}, which is not a file, a directory or a link"),
             }
         }
+        // Peers that keep to one order want each block at about the same time.
+        files.sort_unstable_by(|(left, _), (right, _)| left.as_os_str().cmp(right.as_os_str()));
         let regular = || files.iter().filter(|(_, attr)| attr.kind == Kind::File);
         self.progress.lock().total_bytes = regular().map(|(_, attr)| attr.size).sum();
         let place = async |(path, attr): &(PathBuf, Attr)| {
@@ -201,18 +198,6 @@ impl Stage {
             file.set_permissions(Permissions::from_mode(u32::from(mode) & 0o777))?;
         }
         Ok(())
-    }
-}
-
-async fn list(catalog: &Arc<Catalog>, directory: PathBuf) -> Result<Vec<(PathBuf, Attr)>> {
-    let (mut entries, mut last) = (Vec::new(), OsString::new());
-    let explain = || format!("cannot list {directory:?}");
-    let mut listing = catalog.list(&directory).await.with_context(explain)?;
-    loop {
-        let page = listing.after(&last, 1024).await.with_context(explain)?;
-        let Some(entry) = page.last() else { return Ok(entries) };
-        last.clone_from(&entry.name);
-        entries.extend(page.into_iter().map(|entry| (directory.join(entry.name), entry.attr)));
     }
 }
 

@@ -5,6 +5,7 @@ mod directories;
 mod listing;
 mod object;
 mod service;
+mod survey;
 mod writable;
 
 use std::ffi::OsString;
@@ -138,6 +139,11 @@ impl Tree {
         self.key(path).map_err(|_| Error::NotFound)
     }
 
+    /// What the keys inside `directory` start with.
+    fn prefix_to_list(&self, directory: &Path) -> Result<String> {
+        self.key_to_read(directory).map(|key| if key == self.root { key } else { key + "/" })
+    }
+
     fn directory_attr(&self) -> Attr {
         directory_attr(self.opened)
     }
@@ -245,10 +251,14 @@ impl Origin for Bucket {
     }
 
     fn list(&self, directory: &Path) -> BoxStream<'static, Result<Vec<Entry>>> {
-        match self.0.key_to_read(directory) {
-            Ok(key) => listing::list(self.0.clone(), key),
+        match self.0.prefix_to_list(directory) {
+            Ok(prefix) => listing::Listing::new(self.0.clone(), &prefix).pages(),
             Err(error) => stream::iter([Err(error)]).boxed(),
         }
+    }
+
+    async fn survey(&self, directory: &Path) -> Result<Vec<(PathBuf, Vec<Entry>)>> {
+        survey::survey(&self.0, directory).await
     }
 
     fn read(&self, path: &Path, attr: &Attr, range: Range<u64>) -> BoxStream<'static, Result<Bytes>> {

@@ -1,43 +1,42 @@
 //! A directory as an origin: NFS, Lustre, GPFS or any other mounted file system.
 
 mod in_place;
+mod lingering;
 mod root;
+mod scan;
 mod sparse;
 mod staging;
 mod upload;
 mod version;
 mod writable;
 
-use std::collections::HashSet;
-use std::ffi::{OsStr, OsString};
-use std::hash::{BuildHasher, RandomState};
+use std::ffi::OsString;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::{self, BoxStream, StreamExt};
-use rustix::fs::{Access, AtFlags, Dir, Mode, OFlags};
+use rustix::fs::{Access, Advice, AtFlags};
 use rustix::io::Errno;
 
 use self::root::Root;
+use self::scan::scan;
 use self::version::Status;
 pub(crate) use self::version::nonce_bytes;
-use crate::{Attr, Entry, Error, Kind, Origin, Result, Traffic, Version, blocking, is_staging};
+use crate::{Attr, Entry, Error, Kind, Origin, Result, Traffic, Version, blocking};
 
 /// Long enough for an automounter.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(15);
 /// The most that is read between two checks of the version. Each check may be a round trip.
 const CHUNK_SIZE_MAX: u64 = 8 << 20;
-/// Whoever asks for so little has no use for the kernel's read-ahead.
+/// Whoever asks for so little, or for a whole file at once, has no use for the kernel's read-ahead.
 const EXACT_BYTES_MAX: usize = 256 << 10;
-const PAGE_NAMES_MAX: usize = 1024;
-/// How many threads ask for the attributes of one page's names.
-const PAGE_THREADS_MAX: usize = 32;
 
 pub(crate) struct Directory {
     root: Arc<Root>,
@@ -90,32 +89,47 @@ impl Origin for Directory {
     }
 
     async fn stat(&self, path: &Path, expected: Option<Kind>) -> Result<Attr> {
-        let look = move |root: &Root, path: &Path| match root.current_status(path, expected) {
+        let look = move |root: &Root, path: &Path| match root.look(path, expected) {
             Err(Errno::NOENT) if root.is_behind_symlink(path) => Err(Error::Changed),
-            status => Ok(root.describe(&status?)),
+            Err(errno) => Err(errno.into()),
+            Ok((status, opened)) => {
+                if let Some(file) = opened.filter(|_| status.kind() == Kind::File) {
+                    root.lingering.keep(path, status, file.into());
+                }
+                Ok(root.describe(&status))
+            }
         };
         self.at(path, look).await
     }
 
     fn list(&self, directory: &Path) -> BoxStream<'static, Result<Vec<Entry>>> {
-        let listing = Listing {
-            root: self.root.clone(),
-            path: directory.to_owned(),
-            opened: None,
-            seen: HashSet::new(),
-            hasher: RandomState::new(),
-        };
-        stream::try_unfold(Some(listing), |listing| async {
-            let Some(listing) = listing else { return Ok(None) };
-            listing.next_page().await.map(Some)
+        scan(&self.root, directory, |root, directory, name| {
+            match Status::of(directory, &name, AtFlags::STATX_FORCE_SYNC) {
+                Ok(status) => Ok(Some(Entry { name, attr: root.describe(&status) })),
+                Err(Errno::NOENT | Errno::STALE) => Ok(None),
+                Err(errno) => Err(errno.into()),
+            }
         })
-        .boxed()
+    }
+
+    fn names_without_xattrs(&self, directory: &Path) -> BoxStream<'static, Result<Vec<OsString>>> {
+        scan(&self.root, directory, |_, directory, name| {
+            let is_label = |xattr: &OsString| xattr.as_bytes().starts_with(b"security.");
+            Ok(in_place::xattr_names(directory, &name).is_ok_and(|all| all.iter().all(is_label)).then_some(name))
+        })
     }
 
     fn read(&self, path: &Path, attr: &Attr, range: Range<u64>) -> BoxStream<'static, Result<Bytes>> {
         let version = attr.version.clone();
         let range = range.start..range.end.min(attr.size);
-        let reading = Reading { root: self.root.clone(), path: path.to_owned(), version, range, file: None };
+        let reading = Reading {
+            root: self.root.clone(),
+            path: path.to_owned(),
+            version,
+            file_bytes: attr.size,
+            range,
+            file: None,
+        };
         stream::try_unfold(reading, |mut reading| async {
             if reading.range.is_empty() {
                 return Ok(None);
@@ -143,64 +157,9 @@ impl Origin for Directory {
     fn traffic(&self) -> Traffic {
         self.root.meter.traffic()
     }
-}
 
-struct Listing {
-    root: Arc<Root>,
-    path: PathBuf,
-    opened: Option<(Arc<OwnedFd>, Dir)>,
-    /// Hashes of the names so far: `readdir` may repeat one that is replaced meanwhile.
-    seen: HashSet<[u64; 2]>,
-    hasher: RandomState,
-}
-
-impl Listing {
-    /// A page, and the listing again unless that was the last.
-    async fn next_page(mut self) -> Result<(Vec<Entry>, Option<Self>)> {
-        let root = self.root.clone();
-        root.meter.requests.add(1);
-        let (directory, names, rest) = blocking(move || {
-            let (directory, names) = self.next_names()?;
-            let rest = (names.len() == PAGE_NAMES_MAX).then_some(self);
-            Ok((directory, names, rest))
-        })
-        .await?;
-        let batches = names.chunks(names.len().div_ceil(PAGE_THREADS_MAX).max(1)).map(|names| {
-            let (root, directory, names) = (root.clone(), directory.clone(), names.to_vec());
-            blocking(move || {
-                let entry = |name: OsString| match Status::of(directory.as_fd(), &name, AtFlags::STATX_FORCE_SYNC) {
-                    Ok(status) => Some(Ok(Entry { name, attr: root.describe(&status) })),
-                    Err(Errno::NOENT | Errno::STALE) => None,
-                    Err(errno) => Some(Err(errno.into())),
-                };
-                names.into_iter().filter_map(entry).collect::<Result<Vec<_>>>()
-            })
-        });
-        let entries = futures::future::try_join_all(batches.collect::<Vec<_>>()).await?;
-        Ok((entries.into_iter().flatten().collect(), rest))
-    }
-
-    fn next_names(&mut self) -> Result<(Arc<OwnedFd>, Vec<OsString>)> {
-        let (directory, reader) = match &mut self.opened {
-            Some(opened) => opened,
-            unopened => {
-                let opened = self.root.place(&self.path)?.open(OFlags::RDONLY | OFlags::DIRECTORY, Mode::empty());
-                let directory = opened.map_err(|errno| if errno == Errno::NOTDIR { Errno::NOENT } else { errno })?;
-                let reader = Dir::new(directory.try_clone()?)?;
-                unopened.insert((Arc::new(directory), reader))
-            }
-        };
-        let mut names = Vec::new();
-        while names.len() < PAGE_NAMES_MAX
-            && let Some(entry) = reader.read().transpose()?
-        {
-            let name = OsStr::from_bytes(entry.file_name().to_bytes());
-            let is_shown = name != "." && name != ".." && !is_staging(name);
-            if is_shown && self.seen.insert([0, 1].map(|half| self.hasher.hash_one((half, name)))) {
-                names.push(name.to_owned());
-            }
-        }
-        Ok((directory.clone(), names))
+    fn let_files_linger(&self) {
+        self.root.lingering.is_allowed.store(true, Relaxed);
     }
 }
 
@@ -208,22 +167,22 @@ struct Reading {
     root: Arc<Root>,
     path: PathBuf,
     version: Version,
+    file_bytes: u64,
     range: Range<u64>,
-    file: Option<OwnedFd>,
+    file: Option<Arc<OwnedFd>>,
 }
 
 impl Reading {
     fn next_chunk(&mut self) -> Result<Bytes> {
         self.root.meter.requests.add(1);
-        let file = match self.file.take() {
+        let file = match self.file.take().or_else(|| self.root.lingering.find(&self.path, &self.version)) {
             Some(file) => file,
-            None => self.root.open_file(&self.path)?,
+            None => self.root.open_file(&self.path)?.into(),
         };
         let length = (self.range.end - self.range.start).min(CHUNK_SIZE_MAX) as usize;
-        if length <= EXACT_BYTES_MAX {
-            // Only speed is at stake.
-            let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Random);
-        }
+        let is_exact = length <= EXACT_BYTES_MAX || self.file_bytes == length as u64;
+        // Only speed is at stake.
+        let _ = rustix::fs::fadvise(&file, 0, None, if is_exact { Advice::Random } else { Advice::Normal });
         let mut chunk = Vec::with_capacity(length);
         let mut outcome = Ok(1);
         while chunk.len() < length && matches!(outcome, Ok(1..) | Err(Errno::INTR)) {
@@ -233,10 +192,16 @@ impl Reading {
         chunk.truncate(length);
         // A change of any kind moves ctime, so if the version holds now, it held throughout.
         match Status::of(file.as_fd(), "", AtFlags::STATX_FORCE_SYNC) {
-            Ok(status) if status.is(&self.version) => outcome?,
+            Ok(status) if status.is(&self.version) => {
+                outcome?;
+                // Pages that were read while the version was unsettled may be another's.
+                if nonce_bytes(&self.version) == 0 {
+                    self.root.lingering.keep(&self.path, status, file.clone());
+                }
+            }
             Ok(_) | Err(Errno::STALE) => return Err(Error::Changed),
             Err(errno) => return Err(errno.into()),
-        };
+        }
         if chunk.len() < length {
             return Err(Error::Changed);
         }

@@ -24,7 +24,7 @@ mod traffic;
 mod writable;
 mod xml;
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -89,6 +89,11 @@ pub trait Origin: Writable {
     /// The entries of a directory, a page at a time, in any order and each name once.
     fn list(&self, directory: &Path) -> BoxStream<'static, Result<Vec<Entry>>>;
 
+    /// The whole listings of those directories, at or under `directory`, that one request shows. There may be none.
+    async fn survey(&self, _directory: &Path) -> Result<Vec<(PathBuf, Vec<Entry>)>> {
+        Ok(Vec::new())
+    }
+
     /// Exactly the bytes `range` of the file that `attr` describes, in order, as they arrive.
     ///
     /// No byte of another version is ever yielded: the stream ends with [`Error::Changed`] instead.
@@ -100,8 +105,16 @@ pub trait Origin: Writable {
     /// Whether this process may use `path` in the ways given. A bucket decides only when it is asked to act.
     async fn access(&self, path: &Path, access: rustix::fs::Access) -> Result<()>;
 
+    /// Those names in a directory that have no extended attributes, security labels aside. It may leave any out.
+    fn names_without_xattrs(&self, _directory: &Path) -> BoxStream<'static, Result<Vec<OsString>>> {
+        Box::pin(futures::stream::empty())
+    }
+
     /// What has been asked of the store so far, and whether it is in trouble now.
     fn traffic(&self) -> Traffic;
+
+    /// Lets a directory's files stay open for a moment after use. The caller vouches that names are removed through it.
+    fn let_files_linger(&self) {}
 
     /// Changes whether a bucket's prefix with no marker object is a directory.
     fn set_implicit_dirs(&self, _is_on: bool) {}

@@ -29,9 +29,17 @@ pub(super) struct Record {
     pub attr: Option<Attr>,
 }
 
-/// Work on one directory that is under way. It is void once that directory's records have been dropped.
+/// Whose records some work depends on.
+#[derive(PartialEq, Eq)]
+pub(super) enum Reach {
+    Directory,
+    Tree,
+}
+
+/// Work that is under way. It is void once records within its reach have been dropped.
 struct Watch {
     directory: PathBuf,
+    reach: Reach,
     listing_used: Option<Instant>,
 }
 
@@ -53,9 +61,9 @@ impl Records {
         self.last_moment
     }
 
-    pub fn watch(&mut self, directory: &Path) -> Moment {
+    pub fn watch(&mut self, directory: &Path, reach: Reach) -> Moment {
         let now = self.now();
-        self.watches.insert(now, Watch { directory: directory.into(), listing_used: None });
+        self.watches.insert(now, Watch { directory: directory.into(), reach, listing_used: None });
         now
     }
 
@@ -121,7 +129,8 @@ impl Records {
 
     /// Drops the records of all that is inside a directory.
     pub fn forget_tree(&mut self, directory: &Path) {
-        self.watches.retain(|_, watch| !watch.directory.starts_with(directory));
+        let reaches_in = |watch: &Watch| watch.reach == Reach::Tree && directory.starts_with(&watch.directory);
+        self.watches.retain(|_, watch| !watch.directory.starts_with(directory) && !reaches_in(watch));
         let bytes = directory.as_os_str().as_bytes();
         if bytes.is_empty() {
             return self.pages.clear();

@@ -14,7 +14,7 @@ const SAMPLE_FILES: usize = 8;
 /// A time this near to the upload's was not chosen by a program.
 const UPLOAD_LAG: std::time::Duration = std::time::Duration::from_secs(2);
 
-struct Listing {
+pub(super) struct Listing {
     tree: Arc<Tree>,
     query: Query,
     /// The subdirectories so far. Some stores repeat them on each page.
@@ -24,19 +24,21 @@ struct Listing {
     exists: bool,
 }
 
-pub(super) fn list(tree: Arc<Tree>, key: String) -> BoxStream<'static, Result<Vec<Entry>>> {
-    let is_root = key == tree.root;
-    let query = Query::children(&if is_root { key } else { key + "/" });
-    let listing = Listing { tree, query, directories: HashSet::new(), held: Vec::new(), exists: is_root };
-    stream::try_unfold(Some(listing), |listing| async {
-        let Some(mut listing) = listing else { return Ok(None) };
-        let entries = listing.next_page().await?;
-        Ok(Some((entries, listing.query.after.is_some().then_some(listing))))
-    })
-    .boxed()
-}
-
 impl Listing {
+    pub fn new(tree: Arc<Tree>, prefix: &str) -> Self {
+        let exists = prefix == tree.root;
+        Self { tree, query: Query::children(prefix), directories: HashSet::new(), held: Vec::new(), exists }
+    }
+
+    pub fn pages(self) -> BoxStream<'static, Result<Vec<Entry>>> {
+        stream::try_unfold(Some(self), |listing| async {
+            let Some(mut listing) = listing else { return Ok(None) };
+            let entries = listing.next_page().await?;
+            Ok(Some((entries, listing.query.after.is_some().then_some(listing))))
+        })
+        .boxed()
+    }
+
     /// The last part of `key`, if it can be a name in this directory.
     fn name<'a>(&self, key: &'a str) -> Option<&'a str> {
         let is_name = |name: &&str| !matches!(*name, "" | "." | "..") && !name.contains(['/', '\0']);
@@ -47,8 +49,7 @@ impl Listing {
         let tree = self.tree.clone();
         let page = if_present(tree.service.list(&self.query).await, &self.query.prefix)?.ok_or(Error::NotFound)?;
         self.exists |= !page.is_empty();
-        let Page { objects, prefixes, next } = page;
-        let has_more = self.query.advance(next)?;
+        let has_more = self.query.advance(page.next.clone())?;
         if !has_more && !self.exists {
             // An empty folder has no marker beneath it.
             let key = self.query.prefix.trim_end_matches('/');
@@ -58,7 +59,12 @@ impl Listing {
             };
             return if is_folder { Ok(Vec::new()) } else { Err(Error::NotFound) };
         }
+        self.entries(page, has_more).await
+    }
 
+    /// The entries that are certain once `page` has come.
+    pub async fn entries(&mut self, Page { objects, prefixes, .. }: Page, has_more: bool) -> Result<Vec<Entry>> {
+        let tree = self.tree.clone();
         let reached = objects.iter().map(|object| &object.key).max().cloned().unwrap_or_default();
         let (folders, files): (Vec<_>, Vec<_>) = objects.into_iter().partition(|object| object.is_folder(tree.cloud));
         let mut entries = self.subdirectories(prefixes, folders).await?;

@@ -43,6 +43,13 @@ fn xattr_path(place: &Place<'_>) -> PathBuf {
     through_proc(place.parent()).join(place.name)
 }
 
+pub(super) fn xattr_names(directory: impl AsFd, name: &OsStr) -> Result<Vec<OsString>> {
+    let mut names = Vec::with_capacity(XATTR_SIZE_MAX);
+    fs::llistxattr(through_proc(directory).join(name), spare_capacity(&mut names))?;
+    let names = names.split(|byte| *byte == 0).filter(|name| !name.is_empty());
+    Ok(names.map(|name| OsStr::from_bytes(name).into()).collect())
+}
+
 impl InPlace for Root {
     fn open(&self, path: &Path, flags: OFlags, mode: Mode) -> Result<File> {
         self.call(path, |place| place.open(flags | OFlags::NOCTTY, mode)).map(File::from)
@@ -113,14 +120,17 @@ impl InPlace for Root {
     }
 
     fn unlink(&self, path: &Path) -> Result<()> {
+        self.lingering.close();
         self.call(path, |place| fs::unlinkat(place.parent(), place.name, AtFlags::empty()))
     }
 
     fn rmdir(&self, path: &Path) -> Result<()> {
+        self.lingering.close();
         self.call(path, |place| fs::unlinkat(place.parent(), place.name, AtFlags::REMOVEDIR))
     }
 
     fn rename(&self, from: &Path, to: &Path, flags: RenameFlags) -> Result<()> {
+        self.lingering.close();
         let to = self.place(to)?;
         self.call(from, |from| match flags.is_empty() {
             true => fs::renameat(from.parent(), from.name, to.parent(), to.name),
@@ -157,10 +167,7 @@ impl InPlace for Root {
     }
 
     fn list_xattrs(&self, path: &Path) -> Result<Vec<OsString>> {
-        let mut names = Vec::with_capacity(XATTR_SIZE_MAX);
-        self.call(path, |place| fs::llistxattr(xattr_path(place), spare_capacity(&mut names)))?;
-        let names = names.split(|byte| *byte == 0).filter(|name| !name.is_empty());
-        Ok(names.map(|name| OsStr::from_bytes(name).into()).collect())
+        self.call(path, |place| xattr_names(place.parent(), place.name))
     }
 
     fn remove_xattr(&self, path: &Path, name: &OsStr) -> Result<()> {

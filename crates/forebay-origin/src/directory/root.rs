@@ -12,6 +12,7 @@ use parking_lot::RwLock;
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatVfsMountFlags};
 use rustix::io::Errno;
 
+use super::lingering::Lingering;
 use super::version::{Status, nonce_bytes};
 use crate::traffic::Meter;
 use crate::{Attr, Error, FileSystem, Kind, Medium, Version, is_staging};
@@ -30,6 +31,7 @@ pub(super) struct Root {
     pub is_remote: bool,
     /// Shared while a file enters a staging directory, and exclusive while one is removed.
     pub staging_use: RwLock<()>,
+    pub lingering: Lingering,
     pub meter: Meter,
 }
 
@@ -78,6 +80,7 @@ impl Root {
             descriptor,
             is_remote: file_system.medium == Medium::Network,
             staging_use: RwLock::new(()),
+            lingering: Lingering::default(),
             meter: Meter::default(),
         })
     }
@@ -169,6 +172,11 @@ impl Root {
 
     /// The status at the server, not the one that this node has cached.
     pub fn current_status(&self, path: &Path, expected: Option<Kind>) -> Result<Status, Errno> {
+        self.look(path, expected).map(|(status, _)| status)
+    }
+
+    /// The same, with the descriptor if that took one.
+    pub fn look(&self, path: &Path, expected: Option<Kind>) -> Result<(Status, Option<OwnedFd>), Errno> {
         let look = || self.revalidate(&self.place(path)?, expected);
         match look() {
             Err(Errno::NOENT | Errno::STALE) => {
@@ -180,13 +188,20 @@ impl Root {
     }
 
     /// Network file systems promise fresh attributes only to one who opens the file.
-    fn revalidate(&self, place: &Place<'_>, expected: Option<Kind>) -> Result<Status, Errno> {
+    fn revalidate(&self, place: &Place<'_>, expected: Option<Kind>) -> Result<(Status, Option<OwnedFd>), Errno> {
+        // A directory has no version, and a listing opens it anyway.
+        if expected == Some(Kind::Directory)
+            && let Ok(status) = place.status(AtFlags::STATX_FORCE_SYNC)
+            && status.kind() == Kind::Directory
+        {
+            return Ok((status, None));
+        }
         let may_open = (self.is_nodev && expected == Some(Kind::File))
             || matches!(place.status(AtFlags::STATX_DONT_SYNC)?.kind(), Kind::File | Kind::Directory);
         match may_open.then(|| place.open(READ, Mode::empty())) {
-            Some(Ok(file)) => Status::of(file.as_fd(), "", self.sync_after_open),
+            Some(Ok(file)) => Ok((Status::of(file.as_fd(), "", self.sync_after_open)?, Some(file))),
             Some(Err(Errno::NOENT)) => Err(Errno::NOENT),
-            _ => place.status(AtFlags::STATX_FORCE_SYNC),
+            _ => Ok((place.status(AtFlags::STATX_FORCE_SYNC)?, None)),
         }
     }
 

@@ -192,6 +192,7 @@ impl Root {
     /// Renames onto `path` durably, once `expect` has been checked.
     pub fn rename_onto(&self, directory: BorrowedFd<'_>, name: &OsStr, path: &Path, expect: &Expect) -> Result<()> {
         let to = self.new_place(path)?;
+        self.lingering.close();
         let plainly = || fs::renameat(directory, name, to.parent(), to.name);
         if *expect != Expect::Absent {
             plainly()?;
