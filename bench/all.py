@@ -29,6 +29,7 @@ PARTS = {
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", default=list(PARTS), choices=PARTS, help="with none, it only ranks")
+    parser.add_argument("--peers", nargs="+", help="the mounts to compare with, if not all that run.py knows")
     parser.add_argument("--original", type=Path, help="a directory with Cache VOL's and Async VOL's libraries")
     parser.add_argument("--ratios", type=Path, default=TARGET / "ratios.jsonl")
     parser.add_argument("--chart", type=Path, default=TARGET / "performance.svg")
@@ -41,6 +42,7 @@ def main() -> int:
         print(f"\n## {part}\n", flush=True)
         script, *flags = PARTS[part]
         flags += ["--original", str(options.original)] if part == "hdf5" and options.original else []
+        flags += ["--peers", *options.peers] if script == "run.py" and options.peers else []
         if subprocess.call([sys.executable, BENCH / script, *flags], env=environment):
             failed.append(part)
     ranked = ratios.load(options.ratios)

@@ -13,7 +13,14 @@ from clients import DIRECT, DISTANT, FOREBAY, FOREBAY_GCSFUSE, FOREBAY_MOUNT, LO
 from lab import MIB, Lab
 from rows import Row
 
-ORIGINS = {SHARED: "a network file system", DISTANT: "the same 1 ms away", LOCAL: "the local disk", "s3": "S3", "gs": "GCS", "az": "Azure"}
+ORIGINS = {
+    SHARED: "a network file system",
+    DISTANT: "the same 1 ms away",
+    LOCAL: "the local disk",
+    "s3": "S3",
+    "gs": "GCS",
+    "az": "Azure",
+}
 INTERFACES = {"run": FOREBAY, "mount": FOREBAY_MOUNT, "gcsfuse": FOREBAY_GCSFUSE, "stage": FOREBAY}
 RIVALS = {"s3": ["rclone-mount2", "s3fs"], "gs": ["gcsfuse"], "az": ["rclone-mount2"]}
 NOISE = random.Random(0).randbytes(MIB)

@@ -1,6 +1,8 @@
 """Promise 1, right bytes or an error, and what is fetched to get them."""
 
 import errno
+import hashlib
+import json
 import mmap
 import os
 import random
@@ -200,3 +202,43 @@ def test_a_page_from_each_block_does_not_fetch_the_blocks(forebay, directory):
             assert os.pread(file.fileno(), 4096, offset) == content[offset : offset + 4096]
     assert mount.status()["origin_read_bytes"] < 5 * MIB
     assert (mount / "big").read_bytes() == content
+
+
+def test_strided_reads_of_a_directory_fetch_little_and_are_cached(forebay, directory):
+    content = directory.fill({"records": noise(32 * MIB)})["records"]
+    directory.settle()
+    program = python("""
+        import hashlib, os, subprocess, sys
+        file = os.open("records", os.O_RDONLY)
+        pieces = [os.pread(file, 1000, offset) for offset in range(100, 32 << 20, 300_000)]
+        print(hashlib.sha256(b"".join(pieces)).hexdigest(), file=sys.stderr)
+        subprocess.run(["forebay", "status", "--json", "."])
+    """)
+    expected = b"".join(content[offset : offset + 1000] for offset in range(100, 32 * MIB, 300_000))
+    fetched = []
+    for _ in range(2):
+        result = forebay.run(directory, program)
+        assert hashlib.sha256(expected).hexdigest() in result.stderr
+        fetched.append(json.loads(result.stdout)["origin_read_bytes"])
+    assert fetched[0] < 4 * MIB and fetched[1] == 0
+
+
+def test_each_name_of_a_listing_shows_its_own_attributes(forebay, directory):
+    directory.fill({f"{number:02}": b"" for number in range(40)})
+    os.setxattr(directory.path / "20", "user.tag", b"v")
+    directory.settle()
+    mount, tagged = forebay.mount(directory), []
+    with os.scandir(mount.path) as entries:
+        for entry in entries:
+            if entry.name == "25":
+                os.setxattr(mount / "30", "user.tag", b"v")
+            tagged += [entry.name] * len(os.listxattr(entry.path))
+    assert tagged == ["20", "30"]
+
+
+def test_a_walk_down_a_bucket_takes_few_listings(forebay, s3):
+    files = s3.fill({"/".join(f"{number:06b}"): noise(10, number) for number in range(64)})
+    mount = forebay.mount(s3, *FAST)
+    assert read_tree(mount.path) == files
+    # One for each file, and far fewer than one for each of the 63 directories.
+    assert mount.status()["origin_requests"] < 64 + 40

@@ -181,7 +181,7 @@ fn lfs(arguments: &[&str], directory: &Path) -> Result<String> {
         _ = child.kill();
         return Err(failed(&format!("gave no answer in {} s", LFS_TIMEOUT.as_secs())));
     };
-    let output = String::from_utf8_lossy(&output).into_owned();
+    let output = String::from_utf8_lossy_owned(output);
     // One failing OST makes `lfs df` fail, though it has listed the others.
     match child.wait().is_ok_and(|status| status.success()) || output.contains("[OST:") {
         true => Ok(output),

@@ -168,7 +168,7 @@ fn choose_io<'a>(file: &ConfigFile, config: &'a Config, name: Option<&str>) -> R
 
 /// The error starts with a line number.
 fn outcome(io: &Io, request: &Request, stripe_count: u64) -> std::result::Result<Outcome, String> {
-    let unknown_engine = || engine_finding(io, request.version).map(|finding| finding.to_string()).unwrap_or_default();
+    let unknown_engine = || engine_finding(io, request.version).map_or_default(|finding| finding.to_string());
     let effective = Effective::of(io, request.version).ok_or_else(unknown_engine)?;
     if let Some(fatal) = effective.fatal() {
         return Err(fatal.to_string());
@@ -217,8 +217,7 @@ fn config_text(format: Format, io: &str, parameters: &[(&str, String)]) -> Strin
 
 fn setstripe(request: &Request, stripe_count: u64) -> String {
     // Setting a layout replaces the old one, pool and all.
-    let pool =
-        request.target.pool.as_ref().map(|pool| format!(" -p {}", shell_word(pool.as_bytes()))).unwrap_or_default();
+    let pool = request.target.pool.as_ref().map_or_default(|pool| format!(" -p {}", shell_word(pool.as_bytes())));
     let directory = request.directory.map_or("DIR".into(), |directory| {
         let bytes = directory.as_os_str().as_encoded_bytes();
         format!("{}{}", if bytes.starts_with(b"-") { "./" } else { "" }, shell_word(bytes))

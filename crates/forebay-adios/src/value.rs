@@ -69,7 +69,7 @@ fn skip_c_spaces(text: &str) -> &str {
 /// `strtol`, before any check of the range.
 fn leading_integer(text: &str) -> Option<i128> {
     let text = skip_c_spaces(text);
-    let digits = text.strip_prefix(['+', '-']).unwrap_or(text);
+    let digits = text.trim_prefix(['+', '-']);
     text[..text.len() - digits.trim_start_matches(|c: char| c.is_ascii_digit()).len()].parse().ok()
 }
 

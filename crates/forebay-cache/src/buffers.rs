@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -25,6 +26,8 @@ const PASSED_BLOCKS: u32 = 3;
 pub(crate) struct Arrival {
     pub bytes: SetOnce<Result<Bytes>>,
     pub stored: SetOnce<bool>,
+    /// Whether it came from the tier.
+    pub is_hit: AtomicBool,
 }
 
 /// Why a block is fetched.

@@ -137,7 +137,7 @@ impl Pages {
 
     fn page_of(&self, key: &[u8]) -> Box<[u8]> {
         let below = self.pages.range::<[u8], _>((Bound::Unbounded, Bound::Included(key))).next_back();
-        below.map(|(first, _)| first.clone()).unwrap_or_default()
+        below.map_or_default(|(first, _)| first.clone())
     }
 
     fn page_after(&self, first: &[u8]) -> Option<Box<[u8]>> {

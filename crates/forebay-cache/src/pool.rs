@@ -36,7 +36,7 @@ impl Pool {
     pub fn new(tier: Option<Arc<dyn Tier>>, policy: Policy, buffer_bytes: u64) -> Arc<Self> {
         let (patience, recent_aliases) = Default::default();
         Arc::new(Self {
-            tier: tier.map(OnceLock::from).unwrap_or_default(),
+            tier: tier.map_or_default(OnceLock::from),
             policy: Mutex::new(policy),
             buffers: Buffers::new(buffer_bytes),
             patience,
@@ -118,6 +118,16 @@ impl Pool {
             tier.discard(block);
         }
         intact
+    }
+
+    /// All of a block that a reader is heading for, if the tier has it undamaged.
+    pub(crate) fn load_ahead(&self, block: BlockId, block_bytes: usize) -> Option<Vec<u8>> {
+        let (tier, mut bytes) = (self.tier()?, vec![0; block_bytes]);
+        let intact = seal(block, block_bytes).read_into(0, &mut bytes, |_, buffers| tier.read_cold(block, buffers));
+        if !intact {
+            tier.discard(block);
+        }
+        intact.then_some(bytes)
     }
 
     /// Records that `name` has the bytes of `content`; `lasting` if later processes should know too.

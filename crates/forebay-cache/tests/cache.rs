@@ -105,7 +105,7 @@ async fn epoch_keeps_an_earlier_jobs_files_only_while_they_are_read() {
 #[tokio::test(start_paused = true)]
 async fn damage_costs_a_fetch_and_no_wrong_byte() {
     let rig = Rig::new();
-    let file = rig.file("big", 3 * MIB);
+    let file = rig.file("big", 7 * MIB);
     let damages: [fn(&mut Vec<u8>); 3] =
         [|bytes| bytes[MIB + 9000] ^= 1, |bytes| bytes.fill(0), |bytes| bytes.truncate(5000)];
     for damage in damages {
@@ -150,6 +150,42 @@ async fn a_sweep_across_directories_fetches_their_other_files_of_that_type() {
     let cached = |file: &(String, Attr, Vec<u8>)| cache.has_start(&cache.file(file.0.as_ref(), &file.1));
     assert!(files.iter().all(cached) && !others.iter().any(cached));
     assert_eq!(rig.origin.counts().bytes_read, 200_000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_job_that_reads_as_it_lists_its_way_down_is_fetched_ahead_of() {
+    for (lists_first, is_swept) in [(false, true), (true, false)] {
+        let rig = Rig::new();
+        let leaf = |number: usize| format!("top/{}/{}/{}/file", number >> 2, number >> 1 & 1, number & 1);
+        let files: Vec<_> = (0..8).map(|number| rig.file(&leaf(number), 1000)).collect();
+        let cache = rig.mount(64 * MIB, Policy::Lru);
+        let sweeper = Sweeper::new(cache.clone(), rig.catalog(Duration::ZERO, Duration::ZERO, None));
+        let list_down_to = |file: &str| {
+            let above = Path::new(file).ancestors().skip(1).collect::<Vec<_>>();
+            above.iter().rev().for_each(|directory| sweeper.note_listing(directory));
+        };
+        files.iter().filter(|_| lists_first).for_each(|file| list_down_to(&file.0));
+        for file in &files[..3] {
+            if !lists_first {
+                list_down_to(&file.0);
+            }
+            sweeper.note(&cache.file(file.0.as_ref(), &file.1));
+            rig.read(&cache, file).await;
+        }
+        assert_eq!(cache.has_start(&cache.file(files[7].0.as_ref(), &files[7].1)), is_swept);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn readers_of_headers_soon_get_no_more_than_a_block() {
+    let rig = Rig::new();
+    let cache = rig.mount(64 * MIB, Policy::Lru);
+    for number in 0..10 {
+        let (name, attr, bytes) = rig.file(&number.to_string(), 5 * MIB);
+        assert!(cache.read(&cache.file(name.as_ref(), &attr), 0, 10).await.unwrap() == bytes[..10]);
+        tokio::time::sleep(Duration::from_secs(20)).await;
+    }
+    assert_eq!(rig.origin.counts().bytes_read as usize, (4 * 4 + 6) * MIB);
 }
 
 #[tokio::test]

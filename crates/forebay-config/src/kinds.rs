@@ -304,7 +304,7 @@ kind!(Id: Option<u32>, "ID",
     |id| or_minus_one(*id));
 
 kind!(Mode: u32, "OCTAL", |text| {
-    let mode = u32::from_str_radix(text.strip_prefix("0o").unwrap_or(text), 8).ok().filter(|mode| *mode <= 0o777);
+    let mode = u32::from_str_radix(text.trim_prefix("0o"), 8).ok().filter(|mode| *mode <= 0o777);
     mode.ok_or_else(|| format!("{} is not a mode; write octal from 0000 to 0777", quoted(text)))
 }, |mode| format!("{mode:04o}"));
 

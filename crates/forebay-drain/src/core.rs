@@ -355,8 +355,7 @@ impl Core {
         if is_full(&error) {
             return Stop::Full;
         }
-        let place =
-            self.journal.as_ref().map(|journal| format!(" in {}", journal.location().display())).unwrap_or_default();
+        let place = self.journal.as_ref().map_or_default(|journal| format!(" in {}", journal.location().display()));
         Stop::Failed(refusal(
             Errno::IO,
             format!("cannot write the journal{place}: {error}; check that disk, or give another --cache-dir"),

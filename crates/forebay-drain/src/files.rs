@@ -1,75 +1,23 @@
-//! Changing and reading a file's content.
+//! Changing a file's content.
 
 use std::ffi::OsString;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use bytes::Bytes;
 use forebay_origin::{Attr, Error, Meta, Result};
-use forebay_tier::Blob;
-use parking_lot::Mutex;
 use rustix::io::Errno;
 use tokio::time::Instant;
 
 use crate::core::{Activity, Attempt, Buffer, Core, Stop, refusal};
-use crate::journal::{Segments, read_chunk};
-use crate::model::{Base, FileId, Piece, Record, Sight, Style, locate};
-use crate::{Content, Drain, Durability};
+use crate::model::{Base, FileId, Record, Sight, Style};
+use crate::{Draft, Drain, Durability, Standing};
 
 /// Smaller writes are gathered, up to this much for a file and that much in all.
 const DIRECT_BYTES_MIN: usize = 64 << 10;
 const BUFFER_BYTES_MAX: usize = 512 << 10;
 const BUFFERED_BYTES_MAX: u64 = 16 << 20;
-
-/// A file that the job may change. It outlasts the changes, and then knows what the origin made of them.
-pub struct Draft(Mutex<Standing>);
-
-/// How a draft stands with the origin.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Standing {
-    /// It has changes that the origin lacks.
-    Changed(u64),
-    /// It is a version at the origin.
-    Clean {
-        /// That version.
-        attr: Attr,
-        /// Where it is, if a conflict put it under another name.
-        moved: Option<PathBuf>,
-        /// When it landed, if this job made it.
-        landed: Option<std::time::Instant>,
-    },
-    /// It is nowhere any more. This is what it was.
-    Lost(Attr),
-}
-
-impl Draft {
-    /// A draft of a version at the origin.
-    pub fn of(attr: Attr) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(Standing::Clean { attr, moved: None, landed: None })))
-    }
-
-    /// How it stands now.
-    pub fn standing(&self) -> Standing {
-        self.0.lock().clone()
-    }
-
-    /// Says that a draft which is clean has become another version with the same bytes.
-    pub fn follow(&self, version: &Attr) {
-        if let Standing::Clean { attr, moved: None, .. } = &mut *self.0.lock() {
-            attr.clone_from(version);
-        }
-    }
-
-    pub(crate) fn set(&self, standing: Standing) {
-        *self.0.lock() = standing;
-    }
-
-    pub(crate) fn id(&self) -> Option<FileId> {
-        if let Standing::Changed(id) = *self.0.lock() { Some(FileId(id)) } else { None }
-    }
-}
 
 /// Who makes a change.
 #[derive(Clone, Copy, Debug, Default)]
@@ -80,70 +28,15 @@ pub struct Writer {
     pub appends: bool,
 }
 
-/// A range of a file, where it is, and the segment that holds it if that is the journal.
-type Located = (Range<u64>, Piece, Option<Arc<dyn Blob>>);
-
-/// A range of a file, ready to be read outside the lock.
-pub(crate) struct Reading {
-    pub range: Range<u64>,
-    pieces: Vec<Located>,
-    pub base: Option<Base>,
-    rescued: Option<Arc<dyn Content>>,
-}
-
-impl Reading {
-    pub fn new(
-        segments: Option<&Segments>,
-        range: Range<u64>,
-        pieces: Vec<(Range<u64>, Piece)>,
-        base: Option<Base>,
-    ) -> Self {
-        let blob = |piece| if let Piece::Local(chunk, _) = piece { segments?.blob(chunk.segment) } else { None };
-        let mut pieces: Vec<_> = pieces.into_iter().map(|(range, piece)| (range, piece, blob(piece))).collect();
-        pieces.sort_unstable_by_key(|(range, ..)| range.start);
-        Self { range, pieces, base, rescued: None }
-    }
-
-    pub fn has(&self, wanted: fn(Piece) -> bool) -> bool {
-        self.pieces.iter().any(|(_, piece, _)| wanted(*piece))
-    }
-
-    pub fn pieces(&self) -> impl Iterator<Item = (Range<u64>, Piece)> {
-        self.pieces.iter().map(|(range, piece, _)| (range.clone(), *piece))
-    }
-
-    pub fn is_rescued(&self) -> bool {
-        self.rescued.is_some()
-    }
-
-    /// Whether it is all one stretch of the base.
-    pub fn is_unchanged(&self) -> bool {
-        matches!(&self.pieces[..], [(range, Piece::Base, _)] if *range == self.range)
-    }
-
-    /// The bytes, with zeros where the base's and other nodes' belong. Blocks.
-    pub fn local_bytes(&self) -> Result<Vec<u8>> {
-        let length = (self.range.end - self.range.start) as usize;
-        // Unsealing works in the space after the bytes so far, and needs a little more than it yields.
-        let mut bytes = Vec::with_capacity(length + length.min(1 << 20) / 16 + (80 << 10));
-        for (range, piece, blob) in
-            self.pieces.iter().filter(|(_, piece, _)| !matches!(piece, Piece::Base | Piece::Parcel(..)))
-        {
-            bytes.resize((range.start - self.range.start) as usize, 0);
-            let Piece::Local(chunk, skipped) = *piece else {
-                return Err(refusal(Errno::IO, "part of the file was in an upload that the origin no longer has"));
-            };
-            let within = skipped as usize..skipped as usize + (range.end - range.start) as usize;
-            if !blob.as_deref().is_some_and(|blob| read_chunk(blob, chunk, within, &mut bytes)) {
-                return Err(refusal(Errno::IO, format!("the journal's copy is damaged at byte {}", range.start)));
-            }
-        }
-        bytes.resize(length, 0);
-        Ok(bytes)
-    }
-}
-
 impl Core {
+    pub(crate) fn attr(&self, file: FileId) -> Option<Attr> {
+        let mut attr = self.model.files.get(&file)?.attr.clone();
+        if let Some(buffer) = self.buffers.get(&file) {
+            (attr.size, attr.modified) = (attr.size.max(buffer.offset + buffer.bytes.len() as u64), buffer.modified);
+        }
+        Some(attr)
+    }
+
     /// The file that a draft stands for, which is followed from now on if it was not.
     pub(crate) fn track(&mut self, draft: &Arc<Draft>, path: &Path) -> Attempt<FileId> {
         let (attr, path) = match draft.standing() {
@@ -178,7 +71,7 @@ impl Core {
     }
 
     /// An evicted part cannot be changed, so a layer with one in the way is published, and the next builds on that.
-    fn make_changeable(&mut self, file: FileId, bytes: Range<u64>) -> Attempt<()> {
+    pub(crate) fn make_changeable(&mut self, file: FileId, bytes: Range<u64>) -> Attempt<()> {
         let layer = self.model.files.get(&file).and_then(|file| file.open_layer());
         if layer.is_some_and(|layer| layer.has_evicted(bytes, &self.model.parts)) {
             self.freeze(file, false)?;
@@ -332,95 +225,5 @@ impl Drain {
             core.record(Record::Alter { file, at, size, meta, dated, thread: writer.thread })
         })
         .await
-    }
-
-    /// Up to `length` bytes from `offset`. `None` if the draft has no changes, so that the origin's version serves.
-    pub async fn read(&self, draft: &Draft, offset: u64, length: usize) -> Result<Option<Bytes>> {
-        let (mut missed, mut has_lost_parcel) = (None, false);
-        while let Some(reading) = self.locate(draft, offset, length).await? {
-            match self.fill(&reading, reading.local_bytes()?).await {
-                Err(Error::Changed) if missed != reading.base => self.await_commits(draft).await?,
-                // Its member may have been given it back just now.
-                Err(_) if reading.has(|piece| piece.parcel().is_some()) && !has_lost_parcel => {
-                    has_lost_parcel = true;
-                    continue;
-                }
-                result => return result.map(|bytes| Some(bytes.into())),
-            }
-            missed = reading.base;
-        }
-        Ok(None)
-    }
-
-    /// Where those bytes are.
-    pub(crate) async fn locate(&self, draft: &Draft, offset: u64, length: usize) -> Result<Option<Reading>> {
-        let plan = || {
-            let mut core = self.core.lock();
-            let Some(id) = draft.id() else { return Ok(None) };
-            core.flush(id)?;
-            let file = core.model.files.get(&id).filter(|file| !file.holed).ok_or(Error::Changed)?;
-            let range = offset.min(file.attr.size)..offset.saturating_add(length as u64).min(file.attr.size);
-            let pieces = locate(file.layers.iter().rev(), range.clone());
-            let reading =
-                Reading::new(core.journal.as_ref().map(|it| &it.segments), range.clone(), pieces, file.base.clone());
-            if reading.has(|piece| piece == Piece::Evicted) && (file.path.is_some() || !file.ops.is_empty()) {
-                // It can be read again once it has landed.
-                core.make_changeable(id, range)?;
-                return Err(core.first_failure(core.model.files[&id].ops.clone()).map_or(Stop::Busy, Stop::Failed));
-            }
-            Ok(Some(Reading {
-                rescued: core.rescued.get(&id).cloned().filter(|_| core.model.files[&id].path.is_none()),
-                ..reading
-            }))
-        };
-        self.persist(plan).await
-    }
-
-    /// Waits until it is known what the origin has made of the changes to a file that it may have acted on.
-    async fn await_commits(&self, draft: &Draft) -> Result<()> {
-        let attempt = || {
-            let core = self.core.lock();
-            let first = draft.id().and_then(|id| core.model.files[&id].ops.first().copied());
-            let Some(op) = first.filter(|op| core.runs[op].committed) else { return Ok(()) };
-            Err(core.first_failure([op]).map_or(Stop::Busy, Stop::Failed))
-        };
-        self.persist(attempt).await?;
-        self.steady().await;
-        Ok(())
-    }
-
-    /// Puts the base's share, and other nodes', into what [`Reading::local_bytes`] gave.
-    pub(crate) async fn fill(&self, reading: &Reading, mut bytes: Vec<u8>) -> Result<Vec<u8>> {
-        let place = |at: u64| (at - reading.range.start) as usize;
-        let remote = reading.pieces().filter_map(|(range, piece)| match piece {
-            Piece::Parcel(parcel, offset) => Some((place(range.start)..place(range.end), parcel, offset)),
-            _ => None,
-        });
-        if let Some(courier) = &self.courier {
-            courier.fetch(remote.collect(), &mut bytes).await?;
-        }
-        let wanted =
-            || reading.pieces.iter().filter(|(_, piece, _)| *piece == Piece::Base).map(|(range, ..)| range.clone());
-        let Some((base, span)) = reading.base.as_ref().zip(wanted().reduce(|first, last| first.start..last.end)) else {
-            return Ok(bytes);
-        };
-        let content = reading.rescued.clone().unwrap_or_else(|| self.mirror.version(base.path.as_ref(), &base.attr));
-        let beneath = content.read(span.clone()).await?;
-        for range in wanted() {
-            let (to, from) = (place(range.start), (range.start - span.start) as usize);
-            let length = (range.end - range.start) as usize;
-            bytes[to..to + length].copy_from_slice(beneath.get(from..from + length).ok_or(Error::Changed)?);
-        }
-        Ok(bytes)
-    }
-}
-
-impl Core {
-    pub(crate) fn attr(&self, file: FileId) -> Option<Attr> {
-        let mut attr = self.model.files.get(&file)?.attr.clone();
-        if let Some(buffer) = self.buffers.get(&file) {
-            (attr.size, attr.modified) = (attr.size.max(buffer.offset + buffer.bytes.len() as u64), buffer.modified);
-        }
-        Some(attr)
     }
 }

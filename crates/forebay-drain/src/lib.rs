@@ -12,6 +12,7 @@
 
 mod core;
 mod cuts;
+mod draft;
 mod files;
 mod job;
 mod journal;
@@ -19,8 +20,10 @@ mod landing;
 mod model;
 mod names;
 mod outlet;
+mod reading;
 mod recovery;
 mod report;
+mod salvage;
 mod schedule;
 mod upkeep;
 mod waiting;
@@ -38,7 +41,8 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, RwLock, Semaphore};
 
 use self::core::Core;
-pub use self::files::{Draft, Standing, Writer};
+pub use self::draft::{Draft, Standing};
+pub use self::files::Writer;
 use self::job::{Courier, Writers};
 pub use self::job::{
     Desk, Hold, Lock, LockKind, Member, Post, SILENCE_MAX, Team, finish_swaps, has_swaps, recover_job,
@@ -218,6 +222,15 @@ impl Drain {
 }
 
 /// Runs blocking work where it holds up no other.
+/// Makes a blocking call on a directory origin.
+async fn in_place<T: Send + 'static>(
+    origin: &Arc<dyn Origin>,
+    call: impl FnOnce(&dyn forebay_origin::InPlace) -> forebay_origin::Result<T> + Send + 'static,
+) -> forebay_origin::Result<T> {
+    let origin = origin.clone();
+    blocking(move || call(origin.in_place().ok_or(rustix::io::Errno::NOTSUP)?)).await
+}
+
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     match tokio::task::spawn_blocking(work).await {
         Ok(value) => value,

@@ -215,7 +215,7 @@ impl Core {
     }
 
     pub(crate) fn describe(&self, path: &OsStr, error: &Error) -> String {
-        let place = self.journal.as_ref().map(|journal| journal.location().display().to_string()).unwrap_or_default();
+        let place = self.journal.as_ref().map_or_default(|journal| journal.location().display().to_string());
         let place = if self.is_head() { "the journals of the nodes that wrote them".into() } else { place };
         format!("{path:?} has not reached the origin: {error}. Its bytes are kept in {place}")
     }

@@ -236,7 +236,7 @@ impl Drain {
     pub async fn close_down(self: &Arc<Self>) {
         // A depot's files are parcels, which only the head can let go of.
         let drafts = Some(self.core.lock()).filter(|core| core.model.job.labels.is_empty());
-        let drafts: Vec<_> = drafts.map(|core| core.drafts.values().cloned().collect()).unwrap_or_default();
+        let drafts: Vec<_> = drafts.map_or_default(|core| core.drafts.values().cloned().collect());
         drafts.iter().for_each(|draft| self.release(draft));
         // A sender may be about to come back with an upload that nothing needs.
         let is_idle = || if self.core.lock().senders.is_empty() { Ok(()) } else { Err(Stop::Busy) };

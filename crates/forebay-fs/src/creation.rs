@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime};
 
 use forebay_drain::{Hold, Outlet, Writer};
 use forebay_origin::{Attr, Ownership, Version};
@@ -119,14 +119,13 @@ impl Fs {
         self.check_writable()?;
         let (path, rules) = {
             let mut nodes = self.nodes.lock();
-            nodes.is_named(parent).then_some(()).ok_or(Errno::NOENT)?;
+            nodes.is_named(parent).ok_or(Errno::NOENT)?;
             let node = nodes.get(parent)?;
             node.touch();
             // An origin that is written directly shows the time itself, if perhaps a second late.
             let now = SystemTime::now();
-            let this_second =
-                now - Duration::from_nanos(now.duration_since(UNIX_EPOCH).unwrap_or_default().subsec_nanos().into());
-            node.edit().names_changed = Some(if self.drain().is_some() { now } else { this_second });
+            node.edit().names_changed =
+                Some(if self.drain().is_some() { now } else { now - forebay_origin::past_second(now) });
             (child(node.path(), name)?, node.edit().rules.filter(|rules| rules.checked.elapsed() < RULES_TRUST))
         };
         if self.origin.in_place().is_none() {

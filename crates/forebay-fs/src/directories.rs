@@ -140,6 +140,7 @@ impl Fs {
         let (directory, mut cursor) = (self.path(node)?, cursor.lock().await);
         if offset == 0 || cursor.began.is_none() {
             *cursor = self.told(&directory, Cursor::begin(self, &directory).await)?;
+            self.directories.lock().entry(handle).and_modify(|open| open.xattrs = XattrSurvey::of_listing());
         }
         let parent = directory.parent().and_then(|parent| self.nodes.lock().at(parent).map(|(id, _)| id));
         let dots = [(".", node), ("..", parent.unwrap_or(node))];

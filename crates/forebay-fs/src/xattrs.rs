@@ -20,8 +20,15 @@ const ASKS_BEFORE_SURVEY: u64 = 8;
 /// What is known of the extended attributes of an open directory's names.
 #[derive(Default)]
 pub(crate) struct XattrSurvey {
-    asks: u64,
+    /// `None` until it is being listed, and once this job has changed any attribute.
+    asks: Option<u64>,
     found: Arc<OnceCell<Bare>>,
+}
+
+impl XattrSurvey {
+    pub fn of_listing() -> Self {
+        Self { asks: Some(0), ..Self::default() }
+    }
 }
 
 /// The names that have none.
@@ -92,8 +99,9 @@ impl Fs {
         let Some((directory, name)) = source.parent().zip(source.file_name()) else { return false };
         let Some(parent) = self.nodes.lock().at(directory).map(|(parent, _)| parent) else { return false };
         let count = |open: &mut OpenDirectory| {
-            open.xattrs.asks += 1;
-            (open.xattrs.asks >= ASKS_BEFORE_SURVEY).then(|| open.xattrs.found.clone())
+            let asks = open.xattrs.asks.as_mut()?;
+            *asks += 1;
+            (*asks >= ASKS_BEFORE_SURVEY).then(|| open.xattrs.found.clone())
         };
         let Some(found) = self.directories.lock().values_mut().find(|open| open.node == parent).and_then(count) else {
             return false;

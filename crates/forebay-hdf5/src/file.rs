@@ -49,8 +49,8 @@ pub(crate) struct OpenFile {
     origin: Option<Origin>,
     reading: Reading,
     writer: Option<Writer>,
-    /// Whether something other than this driver may be using the file's bytes, or caching would not help.
-    is_exposed: bool,
+    /// Whether it is never to be cached: something other than this driver may use its bytes, or that would not help.
+    is_ruled_out: bool,
 }
 
 /// A path that leads to an open file, whatever has become of its name.
@@ -76,9 +76,9 @@ impl OpenFile {
     }
 
     pub fn new(native: Native, name: &Path, config: Arc<Config>, wishes: Wishes) -> Result<Self> {
-        let (process, name, is_exposed) = (c::process(), name.into(), native.is_followed());
+        let (process, name, is_ruled_out) = (c::process(), name.into(), native.is_followed());
         let mut file =
-            Self { native, name, config, process, origin: None, reading: Reading::Off, writer: None, is_exposed };
+            Self { native, name, config, process, origin: None, reading: Reading::Off, writer: None, is_ruled_out };
         match file.turn_on(wishes) {
             Ok(()) => Ok(file),
             Err(error) => file.close().and(Err(error)),
@@ -92,7 +92,7 @@ impl OpenFile {
         // Other ranks' writes would not show in our blocks.
         let reads = wishes.reads && !(is_writable && is_parallel) && matches!(self.reading, Reading::Off);
         let writes = wishes.writes && is_writable && !self.writer.as_ref().is_some_and(|writer| writer.is_on);
-        if self.is_exposed || !(reads || writes) {
+        if self.is_ruled_out || !(reads || writes) {
             return Ok(());
         }
         let local = self.process.local(&self.config).and_then(|local| {
@@ -102,8 +102,8 @@ impl OpenFile {
             Ok(local.filter(|_| self.origin.is_some()))
         });
         // Ranks that cache make other collective calls than ranks that do not.
-        self.is_exposed = !self.native.all(matches!(local, Ok(Some(_))))?;
-        let Some(local) = local?.filter(|_| !self.is_exposed) else { return Ok(()) };
+        self.is_ruled_out = !self.native.all(matches!(local, Ok(Some(_))))?;
+        let Some(local) = local?.filter(|_| !self.is_ruled_out) else { return Ok(()) };
         if reads {
             self.reading = Reading::Wanted;
         }
@@ -298,7 +298,7 @@ impl OpenFile {
 
     /// Has writes go straight to the origin; `for_good` if something else will be using the file's bytes.
     pub fn stop_spooling(&mut self, for_good: bool) -> Result<()> {
-        self.is_exposed |= for_good;
+        self.is_ruled_out |= for_good;
         if for_good && self.native.is_writable() {
             self.stop_reading();
         }
@@ -307,7 +307,8 @@ impl OpenFile {
     }
 
     pub fn close(mut self) -> Result<()> {
-        let closed = self.together(|spool| spool.close(c::process().will_wait_at_exit()));
+        let closes_early = self.config.settings.durability == Durability::Node;
+        let closed = self.together(|spool| spool.close(closes_early && c::process().will_wait_at_exit()));
         self.process.forget_done();
         self.native.close().and(closed)
     }

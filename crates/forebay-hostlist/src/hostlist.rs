@@ -112,7 +112,7 @@ impl Group {
 
     /// The id that would spell `host` in this bracket.
     fn id_of(&self, host: &str) -> Option<u32> {
-        span::id(host.strip_prefix(&self.prefix)?.strip_suffix(&self.suffix)?).filter(|&id| self.host(id) == host)
+        span::id(host.strip_circumfix(&self.prefix, &self.suffix)?).filter(|&id| self.host(id) == host)
     }
 
     fn position(&self, host: &str) -> Option<u64> {

@@ -73,7 +73,7 @@ impl FromStr for Idset {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let text = text.trim();
-        let list = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+        let list = text.strip_circumfix('[', ']').unwrap_or(text);
         let mut spans: Vec<Span> = Vec::new();
         for item in list.split(',').filter(|_| !list.is_empty()) {
             let span: Span = item.parse()?;

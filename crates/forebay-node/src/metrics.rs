@@ -88,7 +88,7 @@ fn page(volumes: &[Arc<Volume>], tier: Option<&dyn Tier>) -> String {
         let sample = |status: &Status| (format!("{{origin=\"{}\"}}", escape(&status.origin)), value(status));
         add(name, help, statuses.iter().map(sample).collect());
     }
-    let usage = tier.map(|tier| tier.usage()).unwrap_or_default();
+    let usage = tier.map_or_default(|tier| tier.usage());
     add("cached_bytes", "What the cache holds, for all the jobs that share it.", vec![("".into(), usage.cached_bytes)]);
     add("capacity_bytes", "The cache's budget.", vec![("".into(), usage.capacity_bytes)]);
     page

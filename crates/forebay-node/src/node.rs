@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use forebay_cache::Pool;
 use forebay_client::{ADDRESS_ATTRIBUTE, Address, Plan, Purpose, Status};
-use forebay_config::{Settings, Tier};
+use forebay_config::Settings;
 use forebay_fs::Owners;
 use parking_lot::Mutex;
 
@@ -66,18 +66,15 @@ impl Node {
     /// The state of each volume, but for where it is mounted.
     pub fn status(&self) -> Vec<Status> {
         let (settings, storage) = (&self.plan.settings, self.storage.as_ref());
-        let cache = storage.map(|storage| match &storage.global {
-            Some((tier, directory)) => (settings.tier.unwrap_or(Tier::BurstBuffer), directory, tier.usage()),
-            None => (storage.kind, &storage.directory, storage.tier.usage()),
-        });
-        let usage = cache.map(|(.., usage)| usage).unwrap_or_default();
-        let peers = self.sharing.as_ref().map(|sharing| sharing.exchange.report()).unwrap_or_default();
+        let cache = storage.map(Storage::block_tier);
+        let usage = cache.map_or_default(|(_, tier, _)| tier.usage());
+        let peers = self.sharing.as_ref().map_or_default(|sharing| sharing.exchange.report());
         let status = |volume: &Arc<Volume>| Status {
             pid: std::process::id(),
             profile: self.current.lock().profile.map(|profile| profile.to_string()),
             durability: if settings.read_only { "read-only" } else { settings.durability.as_str() }.into(),
             tier: cache.map_or("none", |(kind, ..)| kind.as_str()).into(),
-            cache_dir: cache.map(|(_, directory, _)| directory.display().to_string()).unwrap_or_default(),
+            cache_dir: cache.and_then(|(.., directory)| directory).map_or_default(|path| path.display().to_string()),
             peers: peers.peers,
             peers_unreachable: peers.unreachable,
             capacity_bytes: usage.capacity_bytes,

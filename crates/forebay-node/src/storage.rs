@@ -32,8 +32,14 @@ pub struct Storage {
     pub directory: PathBuf,
     /// Whether Forebay chose the directory.
     pub chosen: bool,
-    /// A burst buffer and its directory, or a GPU and none. It then has the blocks; a burst buffer, what is written too.
-    pub global: Option<(Arc<dyn Tier>, PathBuf)>,
+    annex: Option<Annex>,
+}
+
+/// A second tier, which has the blocks in the first one's place.
+enum Annex {
+    Gpu(Arc<dyn Tier>),
+    /// With its directory. It has what is written too.
+    BurstBuffer(Arc<dyn Tier>, PathBuf),
 }
 
 pub(crate) fn policy(settings: &Settings) -> Policy {
@@ -60,7 +66,7 @@ impl Storage {
             let (bytes, ranking) = (settings.cache_size.unwrap_or(free_bytes / 4), policy(settings).ranking());
             return Ok(local.map(|local| {
                 let tier = Arc::new(GpuTier::new(gpu, bytes, ranking, local.tier.clone()));
-                Self { global: Some((tier, PathBuf::new())), ..local }
+                Self { annex: Some(Annex::Gpu(tier)), ..local }
             }));
         }
         let is_covered = |directory: &Path| {
@@ -114,7 +120,16 @@ impl Storage {
 
     /// Where blocks are kept, unless the cache is off.
     pub fn blocks(&self, settings: &Settings) -> Option<Arc<dyn Tier>> {
-        (settings.cache_size != Some(0)).then(|| self.global.as_ref().map_or(&self.tier, |(tier, _)| tier).clone())
+        (settings.cache_size != Some(0)).then(|| self.block_tier().1.clone())
+    }
+
+    /// The kind of tier that blocks go to, that tier, and its directory if it has one.
+    pub(crate) fn block_tier(&self) -> (TierKind, &Arc<dyn Tier>, Option<&Path>) {
+        match &self.annex {
+            None => (self.kind, &self.tier, Some(&self.directory)),
+            Some(Annex::Gpu(tier)) => (TierKind::Gpu, tier, None),
+            Some(Annex::BurstBuffer(tier, directory)) => (TierKind::BurstBuffer, tier, Some(directory)),
+        }
     }
 
     /// Recovers HDF5 files, after any other process of this node that is doing so. That one may hold ours.
@@ -140,7 +155,7 @@ impl Storage {
     }
 
     fn burst_buffer(&self) -> Option<(&Arc<dyn Tier>, &PathBuf)> {
-        self.global.as_ref().filter(|(tier, _)| tier.is_global()).map(|(tier, directory)| (tier, directory))
+        if let Some(Annex::BurstBuffer(tier, directory)) = &self.annex { Some((tier, directory)) } else { None }
     }
 
     /// Where a user's tier is inside a cache directory, which others may share.
@@ -155,7 +170,7 @@ impl Storage {
         directories.retain(|directory| Self::tier_root(directory).canonicalize().is_ok_and(|root| seen.insert(root)));
         let global = directory.filter(|directory| global_root(directory).exists()).map(|directory| {
             let tier = Arc::new(GlobalTier::open(&global_root(directory), u64::MAX)?);
-            Ok(Self { tier, kind: TierKind::BurstBuffer, directory: directory.into(), chosen: false, global: None })
+            Ok(Self { tier, kind: TierKind::BurstBuffer, directory: directory.into(), chosen: false, annex: None })
         });
         let open = |directory: PathBuf| {
             let settings = Settings { cache_size: Some(u64::MAX), ..Settings::default() };
@@ -187,16 +202,13 @@ impl Storage {
 
     /// One line for the user.
     pub fn describe(&self) -> String {
-        if let Some((tier, directory)) = &self.global {
-            let size = human_bytes(tier.usage().capacity_bytes);
-            if directory.is_empty() {
-                return format!("caching up to {size} on the GPU");
-            }
-            return format!("caching up to {size} for all nodes, in {}", global_root(directory).display());
-        }
         let medium = if self.kind == TierKind::Memory { "memory" } else { "disk" };
-        let size = human_bytes(self.tier.usage().capacity_bytes);
-        format!("caching up to {size} on {medium}, in {}", Self::tier_root(&self.directory).display())
+        let place = match &self.annex {
+            None => format!("on {medium}, in {}", Self::tier_root(&self.directory).display()),
+            Some(Annex::Gpu(_)) => "on the GPU".into(),
+            Some(Annex::BurstBuffer(_, directory)) => format!("for all nodes, in {}", global_root(directory).display()),
+        };
+        format!("caching up to {} {place}", human_bytes(self.block_tier().1.usage().capacity_bytes))
     }
 
     fn with_global(self, directory: &Path, settings: &Settings) -> io::Result<Self> {
@@ -205,7 +217,7 @@ impl Storage {
         let half = rustix::fs::statvfs(directory).map(|space| space.f_blocks.saturating_mul(space.f_frsize) / 2)?;
         let capacity_bytes = settings.cache_size.filter(|size| *size > 0).unwrap_or(half);
         let tier = GlobalTier::open(&global_root(directory), capacity_bytes)?;
-        Ok(Self { global: Some((Arc::new(tier), directory.into())), chosen: false, ..self })
+        Ok(Self { annex: Some(Annex::BurstBuffer(Arc::new(tier), directory.into())), chosen: false, ..self })
     }
 
     fn open_in(directory: &Path, settings: &Settings) -> io::Result<Self> {
@@ -231,7 +243,7 @@ impl Storage {
             kind,
             directory: directory.into(),
             chosen: settings.cache_dir.is_none(),
-            global: None,
+            annex: None,
         })
     }
 }

@@ -107,8 +107,8 @@ impl Volume {
     pub(crate) fn status(&self) -> Status {
         let (served, traffic) = (self.cache.served(), self.origin.traffic());
         let read_bytes = served.hit_bytes + served.miss_bytes;
-        let peers = self.shared.as_ref().map(SharedOrigin::traffic).unwrap_or_default();
-        let report = self.fs.drain().map(|drain| drain.report()).unwrap_or_default();
+        let peers = self.shared.as_ref().map_or_default(SharedOrigin::traffic);
+        let report = self.fs.drain().map_or_default(|drain| drain.report());
         let burst = |burst: forebay_drain::Burst| Burst {
             started: burst.started.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
             bytes: burst.bytes,

@@ -76,7 +76,7 @@ impl Bucket {
                 Cloud::Azure => Box::new(azure::Azure::connect(&setup).await?),
             };
             link.finish_opening();
-            let at = service.custom_endpoint().map(|endpoint| format!(" at {endpoint}")).unwrap_or_default();
+            let at = service.custom_endpoint().map_or_default(|endpoint| format!(" at {endpoint}"));
             Ok(Self(Arc::new(Tree {
                 cloud,
                 service,

@@ -40,6 +40,7 @@ pub use gcs::google_machine_type;
 pub use in_place::InPlace;
 pub use location::{Cloud, EVERY_BUCKET, Location};
 pub use options::{Environment, OriginOptions};
+pub use time::past_second;
 pub use traffic::Traffic;
 pub use writable::{Expect, Meta, PartId, PartLimits, Space, Stamp, UploadId, Writable};
 

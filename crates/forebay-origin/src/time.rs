@@ -17,6 +17,11 @@ pub(crate) fn system_time(nanoseconds: i128) -> SystemTime {
     if nanoseconds < 0 { UNIX_EPOCH.checked_sub(span) } else { UNIX_EPOCH.checked_add(span) }.unwrap_or(UNIX_EPOCH)
 }
 
+/// How far `time` is past a whole second.
+pub fn past_second(time: SystemTime) -> Duration {
+    Duration::new(0, split(time).1)
+}
+
 /// Seconds and nanoseconds, as in a `timespec`.
 pub(crate) fn split(time: SystemTime) -> (i64, u32) {
     let nanoseconds = nanoseconds(time);

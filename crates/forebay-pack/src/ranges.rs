@@ -59,7 +59,7 @@ impl Ranges {
         let spell = |value| {
             let mut text = Vec::new();
             self.spelling.write(value, &mut text);
-            String::from_utf8_lossy(&text).into_owned()
+            String::from_utf8_lossy_owned(text)
         };
         let range = |run: &Run| match (run.count, run.stride) {
             (1, _) => spell(run.first),

@@ -228,7 +228,7 @@ impl Builder {
         }
         groups.sort_by_key(|group| group.ranks.first());
         // Only groups whose ranks interleave can share one.
-        if groups.windows(2).any(|pair| pair[0].ranks.last() >= pair[1].ranks.first()) {
+        if groups.array_windows().any(|[left, right]| left.ranks.last() >= right.ranks.first()) {
             each_row(&groups, |_, _, _| Ok(()))?;
         }
         Ok(Table { groups })

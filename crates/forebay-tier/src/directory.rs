@@ -12,20 +12,19 @@ mod uncached;
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, IoSlice, IoSliceMut};
-use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once};
 
 use parking_lot::Mutex;
-use rustix::fs::{Advice, FallocateFlags, FsWord};
+use rustix::fs::{FallocateFlags, FsWord};
 
 pub(crate) use self::books::Books;
 use self::segment_files::{SegmentFiles, block_offset};
 use self::uncached::Uncached;
 use crate::index::{Change, SEGMENT_BLOCKS, SegmentId, block_bit};
 use crate::vault::DirectoryVault;
-use crate::{BLOCK_BYTES_MAX, BlockId, Displace, Lifetime, ObjectId, Ranking, Tier, Usage, Vault};
+use crate::{BLOCK_BYTES_MAX, BlockId, Displace, Lifetime, Ranking, Tier, Usage, Vault};
 
 const EXT4_MAGIC: FsWord = 0xEF53;
 const ALLOCATED_BYTES_MIN: u64 = 256 << 10;
@@ -138,12 +137,10 @@ impl Tier for DirectoryTier {
         rustix::io::retry_on_intr(|| rustix::io::preadv(&*file, buffers, offset)) == Ok(length)
     }
 
-    fn expect_reads(&self, object: ObjectId, blocks: Range<u32>) {
-        for block in blocks.map(|index| BlockId { object, index }) {
-            if let Ok(file) = self.files.open(SegmentId::of(block), true) {
-                let length = (BLOCK_BYTES_MAX as u64).try_into().ok();
-                let _ = rustix::fs::fadvise(&*file, block_offset(block), length, Advice::WillNeed);
-            }
+    fn read_cold(&self, block: BlockId, buffers: &mut [IoSliceMut<'_>]) -> bool {
+        match self.uncached.read(&self.files.path(SegmentId::of(block)), buffers, block_offset(block)) {
+            true => self.books.lock().note_use(block, 0),
+            false => self.read_vectored(block, 0, buffers),
         }
     }
 

@@ -7,7 +7,6 @@ mod vault;
 
 use std::fs::{self, File};
 use std::io::{self, IoSlice, Write};
-use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -19,7 +18,7 @@ use parking_lot::Mutex;
 use self::shares::{SHARE_BYTES, Shares};
 use self::vault::GlobalVault;
 use crate::directory::{lasts_with, make_private, private_file, write_all_at};
-use crate::{BlockId, Displace, Lifetime, ObjectId, Tier, Usage, Vault};
+use crate::{BlockId, Displace, Lifetime, Tier, Usage, Vault};
 
 /// A burst buffer.
 pub struct GlobalTier {
@@ -99,8 +98,6 @@ impl Tier for GlobalTier {
         File::open(self.shares.block_path(block)).and_then(|file| file.read_exact_at(buffer, offset as u64)).is_ok()
     }
 
-    fn expect_reads(&self, _: ObjectId, _: Range<u32>) {}
-
     fn discard(&self, block: BlockId) {
         let _ = fs::remove_file(self.shares.block_path(block));
     }
@@ -141,6 +138,7 @@ impl Tier for GlobalTier {
 mod tests {
     use super::*;
     use crate::BLOCK_BYTES_MAX;
+    use crate::ObjectId;
 
     #[test]
     fn vaults_push_blocks_out_and_keep_their_shares_until_they_are_emptied() {

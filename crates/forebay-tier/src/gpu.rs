@@ -2,14 +2,13 @@
 
 use std::collections::HashMap;
 use std::io::{self, IoSlice};
-use std::ops::Range;
 use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream};
 use parking_lot::Mutex;
 
 use crate::index::{Change, Index, SEGMENT_BLOCKS, SegmentId, block_bit};
-use crate::{BlockId, Displace, Lifetime, ObjectId, Ranking, Tier, Usage, Vault};
+use crate::{BlockId, Displace, Lifetime, Ranking, Tier, Usage, Vault};
 
 /// Memory that is reached by copying.
 pub trait Device: Send + Sync + 'static {
@@ -124,8 +123,6 @@ impl<D: Device> Tier for GpuTier<D> {
         drop(held);
         self.device.load(&stored, offset, buffer)
     }
-
-    fn expect_reads(&self, _: ObjectId, _: Range<u32>) {}
 
     fn discard(&self, block: BlockId) {
         let mut held = self.held.lock();

@@ -133,8 +133,10 @@ pub trait Tier: Send + Sync + 'static {
         self.read(block, offset, &mut bytes) && bytes.as_slice().read_vectored(buffers).is_ok()
     }
 
-    /// Says that these blocks will soon be read.
-    fn expect_reads(&self, object: ObjectId, blocks: Range<u32>);
+    /// The same for all of a block that is unlikely to be read again soon.
+    fn read_cold(&self, block: BlockId, buffers: &mut [IoSliceMut<'_>]) -> bool {
+        self.read_vectored(block, 0, buffers)
+    }
 
     /// Drops a block that proved damaged.
     fn discard(&self, block: BlockId);

@@ -1,5 +1,6 @@
 //! Starts daemons, and joins them.
 
+mod address;
 mod mounter;
 pub mod namespace;
 
@@ -17,8 +18,9 @@ use forebay_config::Settings;
 use rustix::process::{Resource, Rlimit};
 use rustix::thread::CpuSet;
 
+pub use self::address::address;
 use self::mounter::FuseMounter;
-pub use self::mounter::handed_descriptor;
+pub use self::mounter::{check_outside_origin, handed_descriptor};
 use crate::process;
 use crate::terminal::{Meter, say};
 
@@ -107,7 +109,7 @@ pub fn join(address: &Address, plan: &Plan) -> Result<Membership> {
 /// Hands a library its place among a daemon's clients. The daemon then is no child of the library's program.
 fn join_for(library: &Connection) -> Result<()> {
     let plan: Plan = library.receive()?.0;
-    let joined = crate::commands::run::address(&plan).and_then(|address| Ok((join(&address, &plan)?, address)));
+    let joined = address(&plan).and_then(|address| Ok((join(&address, &plan)?, address)));
     Ok(match joined {
         Ok((membership, address)) => library.send(&Ok::<_, String>(address), &[membership.connection.socket().as_fd()]),
         Err(error) => library.send(&Err::<Address, _>(format!("{error:#}")), &[]),

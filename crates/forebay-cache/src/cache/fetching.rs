@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::{Bytes, BytesMut};
 use forebay_origin::{Error, Result};
@@ -39,22 +40,25 @@ impl Cache {
         need: Need,
         arrivals: &mut Vec<Arc<Arrival>>,
     ) -> u32 {
-        let mut run = Vec::new();
+        let (mut run, mut stored) = (Vec::new(), Vec::new());
         let launch = |run: &mut Vec<_>| {
             if !run.is_empty() {
                 tokio::spawn(self.clone().download(file.clone(), std::mem::take(run), need));
             }
         };
         let reached = blocks.clone().find(|&index| {
-            if need != Need::Now && self.pool.contains(file.block(index)) {
+            let is_stored = need != Need::Now && self.pool.contains(file.block(index));
+            if is_stored {
                 launch(&mut run);
-                return false;
+                if need != Need::Soon || file.is_sparse {
+                    return false;
+                }
             }
             let span = file.span(index);
             match self.pool.buffers.claim(file.block(index), span.end - span.start, need) {
                 Claim::New(arrival) => {
                     arrivals.push(arrival.clone());
-                    run.push((index, arrival));
+                    if is_stored { &mut stored } else { &mut run }.push((index, arrival));
                 }
                 Claim::Existing(arrival) => {
                     arrivals.push(arrival);
@@ -65,7 +69,22 @@ impl Cache {
             false
         });
         launch(&mut run);
+        if !stored.is_empty() {
+            let (cache, file) = (self.clone(), file.clone());
+            tokio::task::spawn_blocking(move || stored.into_iter().for_each(|block| cache.reload(&file, block)));
+        }
         reached.unwrap_or(blocks.end)
+    }
+
+    /// Brings a block from the tier, or from the source if it has gone meanwhile. Blocks.
+    fn reload(self: &Arc<Self>, file: &Arc<CachedFile>, (index, arrival): (u32, Arc<Arrival>)) {
+        let span = file.span(index);
+        let Some(bytes) = self.pool.load_ahead(file.block(index), (span.end - span.start) as usize) else {
+            return drop(tokio::spawn(self.clone().download(file.clone(), vec![(index, arrival)], Need::Soon)));
+        };
+        arrival.is_hit.store(true, Relaxed);
+        let _ = arrival.bytes.set(Ok(bytes.into()));
+        self.pool.buffers.settle(file.block(index), &arrival, true);
     }
 
     async fn download(self: Arc<Self>, file: Arc<CachedFile>, run: Vec<(u32, Arc<Arrival>)>, need: Need) {

@@ -91,9 +91,6 @@ impl Cache {
     /// Starts on blocks of the usual size that a reader is heading for, and returns the first that there was no room for.
     fn prefetch(self: &Arc<Self>, file: &Arc<CachedFile>, usual: Range<u32>) -> u32 {
         let blocks = file.blocks.covering(u64::from(usual.start) * BLOCK_BYTES..u64::from(usual.end) * BLOCK_BYTES);
-        if let Some(tier) = self.pool.tier().filter(|tier| tier.contains(file.block(blocks.start))) {
-            tier.expect_reads(file.stored_as, blocks.clone());
-        }
         let reached = self.start(file, blocks.clone(), Need::Soon, &mut Vec::new());
         if reached == blocks.end { usual.end } else { (file.span(reached).start / BLOCK_BYTES) as u32 }
     }
@@ -124,7 +121,8 @@ impl Cache {
                 }
             };
             let bytes = arrival.bytes.wait().await.as_ref().map_err(Error::clone)?.slice(part.clone());
-            self.miss_bytes.fetch_add(part.len() as u64, Relaxed);
+            let served = if arrival.is_hit.load(Relaxed) { &self.hit_bytes } else { &self.miss_bytes };
+            served.fetch_add(part.len() as u64, Relaxed);
             self.pool.buffers.note_read(block, part.len() as u64);
             if bytes.len() as u64 == range.end - range.start {
                 return Ok(bytes);

@@ -17,8 +17,8 @@ use tokio::time::{Instant, sleep};
 use super::Member;
 use super::protocol::{Delivery, Inventory, Order, Plan, Visit, encode};
 use crate::core::{Attempt, Core};
-use crate::files::Reading;
 use crate::model::{FileId, JobRecord, Label, MemberId, Piece, Record};
+use crate::reading::Reading;
 use crate::{Draft, Drain, Lineage, Standing, blocking};
 
 /// This node's client of the origin may take a moment to see what the head has just made there.

@@ -13,8 +13,8 @@ use super::Courier;
 use super::protocol::{Order, Plan, Visit};
 use crate::Drain;
 use crate::core::Core;
-use crate::files::Reading;
 use crate::model::{FileId, JobRecord, MemberId};
+use crate::reading::Reading;
 
 const VISIT_PERIOD: Duration = Duration::from_millis(500);
 /// However often the head has something to say, a member is left alone for this long.

@@ -17,7 +17,7 @@ use twox_hash::XxHash3_64;
 
 use crate::core::refusal;
 use crate::model::{Model, Role, Seq};
-use crate::{Abandoned, Drain, Reach, Site, blocking};
+use crate::{Abandoned, Drain, Reach, Site, in_place};
 
 /// With the format's version.
 const MAGIC: &[u8; 12] = b"FBSWAPNT\x01\0\0\0";
@@ -29,15 +29,6 @@ const POLL_PERIOD: Duration = Duration::from_millis(200);
 
 fn note_name(salt: u64) -> String {
     format!("{PREFIX}{salt:016x}")
-}
-
-/// Makes a blocking call on a directory origin.
-async fn at<T: Send + 'static>(
-    origin: &Arc<dyn Origin>,
-    call: impl FnOnce(&dyn InPlace) -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let origin = origin.clone();
-    blocking(move || call(origin.in_place().ok_or(Errno::NOTSUP)?)).await
 }
 
 impl Drain {
@@ -79,7 +70,7 @@ impl Drain {
                 sleep(TOUCH_PERIOD).await;
                 let name = name.clone();
                 // There is none if it could not be written.
-                let _ = at(&self.origin, move |origin| {
+                let _ = in_place(&self.origin, move |origin| {
                     Ok(origin.open_note(&name, false)?.set_modified(SystemTime::now())?)
                 })
                 .await;
@@ -89,7 +80,7 @@ impl Drain {
             landed = land => landed,
             never = touch => never,
         }?;
-        at(&self.origin, move |origin| Ok(origin.remove_note(&name)?)).await?;
+        in_place(&self.origin, move |origin| Ok(origin.remove_note(&name)?)).await?;
         self.core.lock().may_have_note = false;
         Ok(())
     }
@@ -109,7 +100,7 @@ impl Drain {
             file.sync_all()?;
             Ok(origin.rename_note(&draft, &name)?)
         };
-        match at(&self.origin, write).await {
+        match in_place(&self.origin, write).await {
             Err(error) if [Errno::ACCESS, Errno::PERM, Errno::ROFS].contains(&error.errno()) => {
                 tracing::warn!(
                     "cannot note a swap at the top of the origin: {error}. Only this node's journal could finish it"
@@ -129,7 +120,7 @@ async fn notes(origin: &Arc<dyn Origin>) -> Result<Vec<(String, SystemTime)>> {
     if origin.in_place().is_none() {
         return Ok(Vec::new());
     }
-    let mut notes = at(origin, |origin| Ok(origin.notes()?)).await?;
+    let mut notes = in_place(origin, |origin| Ok(origin.notes()?)).await?;
     notes.retain(|(name, _)| name.starts_with(PREFIX));
     Ok(notes)
 }
@@ -161,7 +152,7 @@ pub async fn finish_swaps(site: &Site) -> Result<Vec<String>> {
             origin.open_note(&note_name(salt), false)?.read_to_end(&mut bytes)?;
             Ok(bytes)
         };
-        match at(&site.origin, take).await {
+        match in_place(&site.origin, take).await {
             Err(forebay_origin::Error::NotFound) => {}
             bytes => remarks.push(replay(site, salt, &bytes?).await?),
         }
@@ -191,7 +182,7 @@ async fn replay(site: &Site, salt: u64, note: &[u8]) -> Result<String> {
     let is_done = drain.core.lock().model.queue.is_empty();
     drain.close_down().await;
     if is_done {
-        at(&site.origin, move |origin| Ok(origin.remove_note(&note_name(salt))?)).await?;
+        in_place(&site.origin, move |origin| Ok(origin.remove_note(&note_name(salt))?)).await?;
     }
     landed.map_err(|reason| refusal(Errno::IO, format!("cannot finish the swap of a job that died: {reason}")))?;
     Ok(format!("finished the swap of a job that died: {count} changes, up to {:?}", last.unwrap_or_default()))

@@ -12,25 +12,24 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
 use super::publish::Job;
-use crate::files::Reading;
 use crate::job::{Order, Writers};
 use crate::model::{Base, Record, Seq};
-use crate::{Drain, blocking};
+use crate::reading::Reading;
+use crate::{Drain, blocking, in_place};
 
 /// Bytes read from the journal and written at a time.
 const WINDOW_BYTES: u64 = 8 << 20;
 
 impl Drain {
     pub(super) async fn patch(self: &Arc<Self>, job: &Job) -> Result<Attr> {
-        let (drain, base) = (self.clone(), job.base.clone().ok_or(Error::Changed)?);
+        let base = job.base.clone().ok_or(Error::Changed)?;
         let was_begun = self.core.lock().model.queue.get(&job.op).is_some_and(|op| op.begun);
-        let target =
-            blocking(move || open_base(drain.origin.in_place().ok_or(Errno::NOTSUP)?, &base, was_begun)).await?;
+        let target = in_place(&self.origin, move |origin| open_base(origin, &base, was_begun)).await?;
         if !was_begun {
             self.core.lock().record(Record::Begun { op: job.op, begun: true })?;
             self.secure().await;
         }
-        let (drain, &Job { op, keep, size, meta, .. }, target) = (self.clone(), job, Arc::new(target));
+        let (&Job { op, keep, size, meta, .. }, target) = (job, Arc::new(target));
         let file = target.clone();
         blocking(move || if keep < file.metadata()?.len() { file.set_len(keep) } else { Ok(()) }).await?;
         let windows = std::iter::successors(self.next_window(op, 0), |(last, _)| self.next_window(op, last.range.end));
@@ -43,9 +42,9 @@ impl Drain {
         };
         let at_once = self.writers.as_ref().map_or(1, Writers::limit);
         stream::iter(windows).map(write).buffer_unordered(at_once).try_collect::<()>().boxed().await?;
-        blocking(move || {
+        in_place(&self.origin, move |origin| {
             // Other nodes may have written to it.
-            if drain.origin.in_place().ok_or(Errno::NOTSUP)?.file_attr(&target)?.size != size {
+            if origin.file_attr(&target)?.size != size {
                 target.set_len(size)?;
             }
             target.sync_data()?;
@@ -54,7 +53,7 @@ impl Drain {
             }
             // Only the owner may choose the time; for anyone else it is that of these writes.
             let _ = meta.modified.map(|modified| target.set_modified(modified));
-            Ok(drain.origin.in_place().ok_or(Errno::NOTSUP)?.file_attr(&target)?)
+            Ok(origin.file_attr(&target)?)
         })
         .await
     }
@@ -71,9 +70,8 @@ impl Drain {
 
     /// A member's share of a change in place that the head has begun.
     pub(crate) async fn write_runs(&self, base: Base, offset: u64, bytes: Bytes, runs: Vec<Range<u64>>) -> Result<()> {
-        let origin = self.origin.clone();
-        blocking(move || {
-            let target = open_base(origin.in_place().ok_or(Errno::NOTSUP)?, &base, true)?;
+        in_place(&self.origin, move |origin| {
+            let target = open_base(origin, &base, true)?;
             write_runs(&target, offset, &bytes, &runs)?;
             target.sync_data()?;
             // Or this node's client may report the time of these writes after the head has noted the version.

@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
-use forebay_origin::{Error, Meta, Result};
+use forebay_origin::{Error, Meta, Result, past_second};
 use rustix::io::Errno;
 
 use super::expect;
@@ -127,19 +127,14 @@ impl Drain {
     /// On a directory, what we wrote can stay cached only if any later write would give the file another time.
     async fn outlast_tick(&self, job: &Job) {
         let Some(modified) = job.meta.modified.filter(|_| self.origin.in_place().is_some()) else { return };
-        let past_second =
-            Duration::from_nanos(modified.duration_since(UNIX_EPOCH).unwrap_or_default().subsec_nanos().into());
-        let has_whole_seconds =
-            || async {
-                self.find(Path::new("")).await.ok().flatten().is_some_and(|root| {
-                    root.modified.duration_since(UNIX_EPOCH).is_ok_and(|time| time.subsec_nanos() == 0)
-                })
-            };
+        let has_whole_seconds = || async {
+            self.find(Path::new("")).await.ok().flatten().is_some_and(|root| past_second(root.modified).is_zero())
+        };
         let age = SystemTime::now().duration_since(modified).unwrap_or(Duration::MAX);
         // The kernel's clock for files lags by up to a jiffy.
         let mut tick = Duration::from_millis(20);
-        if age < Duration::from_secs(1) + tick - past_second && has_whole_seconds().await {
-            tick += Duration::from_secs(1) - past_second;
+        if age < Duration::from_secs(1) + tick - past_second(modified) && has_whole_seconds().await {
+            tick += Duration::from_secs(1) - past_second(modified);
         }
         if age < tick {
             tokio::time::sleep(tick - age).await;

@@ -14,9 +14,9 @@ use tokio::time::Instant;
 
 use crate::core::{Core, Failure, Stop};
 use crate::cuts::TICK;
-use crate::files::Reading;
 use crate::job::{Order, Writers, decode};
 use crate::model::{Change, File, FileId, Layer, Piece, Record, Seq, locate};
+use crate::reading::Reading;
 use crate::{Drain, MEMORY_BYTES_MAX, blocking};
 
 const PARTS_AT_ONCE: usize = 16;

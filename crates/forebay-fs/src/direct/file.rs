@@ -143,8 +143,7 @@ impl DirectFile {
         let copy = self.copy.lock().take_if(|copy| copy.length > 0).filter(|copy| copy.length == attr.size);
         let Some(copy) = copy else { return Ok(attr) };
         // The copy can be trusted only if a later write would change the version, which a time just past ensures.
-        let has_whole_seconds =
-            attr.changed().duration_since(std::time::UNIX_EPOCH).is_ok_and(|time| time.subsec_nanos() == 0);
+        let has_whole_seconds = forebay_origin::past_second(attr.changed()).is_zero();
         if attr.modified == attr.changed() && (attr.size >= BACKDATED_BYTES_MIN || !has_whole_seconds) {
             let _ = self.file.set_modified(attr.modified - Duration::from_micros(1));
             attr = origin.file_attr(&self.file)?;

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use forebay_tier::{Blob, BlockId, Displace, Lifetime, ObjectId, Tier, Usage, Vault};
+use forebay_tier::{Blob, BlockId, Displace, Lifetime, Tier, Usage, Vault};
 use parking_lot::Mutex;
 
 #[derive(Default)]
@@ -137,8 +137,6 @@ impl Tier for CrashingTier {
     fn read(&self, _: BlockId, _: usize, _: &mut [u8]) -> bool {
         false
     }
-
-    fn expect_reads(&self, _: ObjectId, _: Range<u32>) {}
 
     fn discard(&self, _: BlockId) {}
 

@@ -12,6 +12,7 @@ use crate::store::{Bucket, Store};
 crate::on_stores!([s3, gcs, azure] [
     a_known_kind_takes_one_request,
     pages_of_any_size_give_each_name_once,
+    a_survey_gives_only_whole_listings,
     a_bare_prefix_needs_implicit_dirs,
     gzip_reads_as_stored,
 ]);
@@ -49,6 +50,30 @@ async fn pages_of_any_size_give_each_name_once(store: Store) {
         assert_eq!(store.names("").await, names);
         assert_eq!(store.content("b\n").await, b"really so named");
     }
+}
+
+async fn a_survey_gives_only_whole_listings(store: Store) {
+    for name in ["t/a", "t/b/c/1", "t/b/c/2", "t/b/d/", "t/b/e", "t/f/g/h/3", "t/f/i", "t/j", "u/other"] {
+        store.plant(name, "").await;
+    }
+    // MinIO refuses such keys, and Azurite tidies them.
+    if store.is(Cloud::Gcs) {
+        store.plant("t/k//unreachable", "").await;
+        store.plant("t/b", "shadowed").await;
+    }
+    let mut counts = Vec::new();
+    for size in [1, 4, 7, 100] {
+        let bucket = Bucket { prefix: store.bucket().prefix.clone(), ..Bucket::new(store.bucket().cloud).await };
+        let listings = bucket.store_with_pages_of(size).await.origin.survey(Path::new("t")).await.unwrap();
+        for (directory, entries) in &listings {
+            let mut names: Vec<_> = entries.iter().map(|entry| entry.name.to_str().unwrap()).collect();
+            names.sort_unstable();
+            assert_eq!(names, store.names(directory.to_str().unwrap()).await, "{directory:?} in pages of {size}");
+        }
+        counts.push(listings.len());
+    }
+    let all = 7 + usize::from(store.is(Cloud::Gcs));
+    assert!(counts[0] == 0 && (1..all).contains(&counts[2]) && counts[3] == all, "{counts:?}");
 }
 
 async fn a_bare_prefix_needs_implicit_dirs(store: Store) {

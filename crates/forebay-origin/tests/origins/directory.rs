@@ -53,6 +53,32 @@ async fn long_listings_and_names_of_any_bytes_work() {
 }
 
 #[tokio::test]
+async fn a_file_lingers_for_a_moment_and_never_past_its_name_or_version() {
+    let store = Store::directory().await;
+    store.origin.let_files_linger();
+    let descriptors = || {
+        let targets = std::fs::read_dir("/proc/self/fd").unwrap().filter_map(|link| link.ok()?.path().read_link().ok());
+        targets.filter(|target| target.starts_with(store.on_disk("dir"))).count()
+    };
+    let read = async |name: &str| {
+        store.plant(name, "hello").await;
+        store.settle().await;
+        let attr = store.stat(name).await.unwrap();
+        assert_eq!(store.read(name, &attr, 0..5).await.unwrap(), b"hello");
+        attr
+    };
+    let attr = read("dir/changed").await;
+    std::fs::write(store.on_disk("dir/changed"), "other").unwrap();
+    assert_eq!(store.read("dir/changed", &attr, 0..5).await, Err(Error::Changed));
+    while descriptors() > 0 {
+        tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+    }
+    read("dir/removed").await;
+    store.origin.in_place().unwrap().unlink(Path::new("dir/removed")).unwrap();
+    assert_eq!(descriptors(), 0);
+}
+
+#[tokio::test]
 async fn a_wrong_root_gets_one_line() {
     let store = Store::directory().await;
     store.plant("file", "").await;

@@ -102,7 +102,7 @@ impl<C: Coder> Codec<C> {
     /// Returns the number of groups.
     fn header(&mut self, groups: &[Group]) -> u64 {
         let bits = |value: u32| u64::from(u32::BITS - value.leading_zeros());
-        let pids = groups.windows(2).map(|pair| (pair[0].pids.first(), pair[1].pids.first()));
+        let pids = groups.array_windows().map(|[left, right]| (left.pids.first(), right.pids.first()));
         let (near, apart) =
             pids.fold((0, 0), |(near, apart), (a, b)| (near + bits(a.abs_diff(b)) + 2, apart + bits(b)));
         self.pids_are_near = self.flag(Field::PidsAreNear, near < apart);

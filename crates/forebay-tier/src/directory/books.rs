@@ -95,7 +95,7 @@ impl Books {
     /// Takes a block's cost from the budget. Within a transaction, as are the calls below.
     pub fn charge(&mut self, block: BlockId, block_bytes: usize, displace: Displace) -> io::Result<bool> {
         let id = SegmentId::of(block);
-        let mut contents = self.index.get(id).map(|segment| segment.contents).unwrap_or_default();
+        let mut contents = self.index.get(id).map_or_default(|segment| segment.contents);
         if contents.charged & block_bit(block) == 0 {
             if !self.make_room(cost(block_bytes).into(), displace, Some(id))? {
                 return Ok(false);

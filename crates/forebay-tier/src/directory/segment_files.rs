@@ -112,7 +112,7 @@ impl SegmentFiles {
         Some((metadata.mtime(), Change::Hold(id, Contents { charged: contents.present, ..contents })))
     }
 
-    fn path(&self, id: SegmentId) -> PathBuf {
+    pub fn path(&self, id: SegmentId) -> PathBuf {
         self.directory.join(format!("{:x}/{}.{}", id.object.0[0] >> 60, id.object, id.number))
     }
 }

@@ -56,11 +56,10 @@ pub fn mount(origin: &OsStr, mountpoint: &Path, resolved: Resolved) -> Result<()
     if forebay_client::find(at.as_ref()).is_ok_and(|found| found.iter().any(is_taken)) {
         bail!("{} is already a Forebay mount; `forebay unmount` it first", at.display());
     }
-    if at != origin && Path::new(&at).starts_with(&origin) {
-        bail!("the mount would contain itself; choose a mount point outside {}", origin.display());
-    }
+    let mount = MountPlan { origin, at };
+    daemon::check_outside_origin(&mount)?;
     let (provenance, settings) = (resolved.provenance(), resolved.settings);
-    let plan = Plan { purpose: Purpose::Mount, mounts: vec![MountPlan { origin, at }], settings, provenance };
+    let plan = Plan { purpose: Purpose::Mount, mounts: vec![mount], settings, provenance };
     let address = Address::of(ObjectId::unique());
     if plan.settings.foreground {
         daemon::serve(address.listen()?, Some(plan))?;

@@ -1,20 +1,15 @@
 //! `forebay run`: a command that sees directories through the cache.
 
-use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result, bail};
-use forebay_client::{Address, MountPlan, Plan, Purpose, Reply, Request};
-use forebay_config::{Options, Settings};
+use anyhow::{Result, bail};
+use forebay_client::{MountPlan, Plan, Purpose, Reply, Request};
+use forebay_config::Options;
 use forebay_origin::Location;
-use forebay_peers::Launch;
-use forebay_tier::ObjectId;
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal};
 use signal_hook::consts::*;
@@ -26,20 +21,6 @@ use super::mount::{mount_point, origin_argument};
 use crate::daemon::{self, Membership};
 use crate::process;
 use crate::terminal::say;
-
-/// Variables that tell one job from another, or that decide what a daemon would reach.
-const IDENTIFYING_PREFIXES: [&str; 10] = [
-    "SLURM_JOB_ID",
-    "FLUX_JOB_ID",
-    "PBS_JOBID",
-    "LSB_JOBID",
-    "AWS_",
-    "AZURE_",
-    "GOOGLE_",
-    "CLOUDSDK_",
-    "STORAGE_EMULATOR_HOST",
-    "KUBERNETES_SERVICE_HOST",
-];
 
 /// Run a command that sees each DIR, at the same path, through the cache
 #[derive(clap::Args)]
@@ -72,7 +53,7 @@ impl Run {
         let (provenance, settings) = (resolved.provenance(), resolved.settings);
         let plan = Plan { purpose: Purpose::Run, mounts: self.mounts()?, settings, provenance };
         let start_directory = std::env::current_dir();
-        let mut membership = daemon::join(&address(&plan)?, &plan)?;
+        let mut membership = daemon::join(&daemon::address(&plan)?, &plan)?;
         membership.enter(&plan.settings)?;
 
         let mut command = Command::new(&self.command[0]);
@@ -147,24 +128,6 @@ impl Run {
         directories.sort_by_key(|directory| !first.starts_with(directory));
         Ok(directories.into_iter().map(|path| MountPlan { origin: path.clone().into(), at: path.into() }).collect())
     }
-}
-
-/// Tasks share a daemon when it could not tell them apart.
-pub fn address(plan: &Plan) -> Result<Address> {
-    // A deadline given as a span differs from task to task.
-    let plan = Plan {
-        settings: Settings { deadline: None, ..plan.settings.clone() },
-        provenance: Default::default(),
-        ..plan.clone()
-    };
-    let identifies =
-        |name: &OsStr| IDENTIFYING_PREFIXES.iter().any(|prefix| name.as_bytes().starts_with(prefix.as_bytes()));
-    let variables: BTreeMap<_, _> = std::env::vars_os().filter(|(name, _)| identifies(name)).collect();
-    let namespace = std::fs::metadata("/proc/self/ns/mnt").context("Forebay needs /proc")?.ino();
-    let user = (rustix::process::geteuid(), rustix::process::getegid(), rustix::process::getgroups()?);
-    let launch = Launch::find(plan.settings.peers.as_deref(), true);
-    let context = format!("{} {namespace} {user:?} {variables:?} {launch:?}", env!("CARGO_PKG_VERSION"));
-    Ok(Address::of(ObjectId::of(&[&serde_json::to_vec(&plan)?, context.as_bytes()])))
 }
 
 /// Runs the command, passing signals on to it and the daemon's warnings to the user. Gives a shell's status.

@@ -105,13 +105,19 @@ impl Mounter for FuseMounter {
     }
 }
 
+/// For a mount that its own daemon will see.
+pub fn check_outside_origin(MountPlan { origin, at }: &MountPlan) -> Result<()> {
+    if at != origin && Path::new(at).starts_with(origin) {
+        bail!("the mount would contain itself; choose a mount point outside {}", origin.display());
+    }
+    Ok(())
+}
+
 impl FuseMounter {
     /// Where a mount of `run` goes without a namespace. It cannot go over its origin, for all to see.
     fn stand_in(&self, node: &Node, planned: &MountPlan) -> Result<OsString> {
         if planned.at != planned.origin {
-            if Path::new(&planned.at).starts_with(&planned.origin) {
-                bail!("the mount would contain itself; give an --at outside {}", planned.origin.display());
-            }
+            check_outside_origin(planned)?;
             let cache = node.storage.as_ref().and_then(|storage| storage.directory.canonicalize().ok());
             if cache.is_some_and(|cache| cache.starts_with(&planned.at)) {
                 bail!("the mount would hide the cache directory; give a --cache-dir outside {}", planned.at.display());
