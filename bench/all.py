@@ -18,11 +18,11 @@ BENCH = Path(__file__).resolve().parent
 TARGET = BENCH.parent / "target"
 PARTS = {
     "mounts": ["run.py"],
-    "tenfold": ["run.py", "--times", "10", "--only", "shape-", "gcsfuse-directory"],
     "nodes": ["nodes.py"],
     "checkpoints": ["checkpoints.py"],
     "hdf5": ["cache_vol.py"],
     "pack": ["pack.py", "--speeds-only"],
+    "tenfold": ["run.py", "--times", "10", "--only", "shape-", "gcsfuse-directory"],
 }
 
 

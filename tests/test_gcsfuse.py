@@ -217,13 +217,14 @@ def test_set_changes_a_profile_with_files_open(gcsfuse, gcs, forebay):
 
 
 def test_set_turns_on_a_cache_that_nothing_had_asked_for(gcsfuse, gcs, forebay):
-    gcs.put("a", noise(8 * MIB))
-    for flags, cached_bytes_min in [(["--file-cache-max-size-mb=0"], 0), ([], 6 * MIB)]:
+    gcs.put("a", noise(12 * MIB))
+    # The first read fetches 4 MiB, before there is a cache.
+    for flags, cached_bytes_min in [(["--file-cache-max-size-mb=0"], 0), ([], 7 * MIB)]:
         mount = gcsfuse.mount(*flags, env=NO_CACHE_DIR)
         with (mount / "a").open("rb", buffering=0) as file:
             start = file.read(100)
             result = forebay.call("set", mount.path, "--profile=aiml-training", root=True)
-            assert start + file.read() == noise(8 * MIB)
+            assert start + file.read() == noise(12 * MIB)
         mount.unmount()
         assert ("caching up to" in result.stderr) == (not flags)
         assert cached_bytes_min <= disk_bytes(forebay.home / "tmp") < MIB + 2 * cached_bytes_min

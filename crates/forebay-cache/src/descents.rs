@@ -33,8 +33,8 @@ impl Descents {
         }
         self.listed.entry(directory.into()).or_default();
         self.latest = Some(directory.into());
-        let (height, top) = self.top(directory)?;
-        Some((top, self.listed.get_mut(top)?)).filter(|_| height + 1 >= LEVELS_MIN)
+        let (_, top) = self.top(directory).filter(|(height, _)| height + 1 >= LEVELS_MIN)?;
+        Some((top, self.listed.get_mut(top)?))
     }
 
     /// Notes a read, and gives the top of the tree if the job is taken to be reading all of that.
