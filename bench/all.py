@@ -11,13 +11,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+
 import chart
 import ratios
+import reading
+import writing
 
 BENCH = Path(__file__).resolve().parent
 TARGET = BENCH.parent / "target"
+# Each has stores of its own, since the GCS emulator lists more slowly the more objects it holds.
 PARTS = {
-    "mounts": ["run.py"],
+    "mounts": ["run.py", "--only", *reading.NAMES, *writing.NAMES],
+    "gcsfuse": ["run.py", "--only", "gcsfuse-", "names-"],
+    "shapes": ["run.py", "--only", "shape-"],
     "nodes": ["nodes.py"],
     "checkpoints": ["checkpoints.py"],
     "hdf5": ["cache_vol.py"],

@@ -49,7 +49,8 @@ impl Node {
         let sharing = Sharing::start(settings, plan.purpose != Purpose::Mount, &identities).await?;
         let mut volumes = Vec::new();
         for (number, origin) in origins.into_iter().enumerate() {
-            if plan.purpose != Purpose::Library {
+            // A library's program removes files by itself. With peers, one descriptor would read ahead into their blocks.
+            if plan.purpose != Purpose::Library && sharing.is_none() {
                 origin.1.let_files_linger();
             }
             let address = Some((ADDRESS_ATTRIBUTE.into(), address.attribute_prefix(number).into()));
