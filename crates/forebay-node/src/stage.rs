@@ -18,6 +18,7 @@ use forebay_client::Progress;
 use forebay_config::Settings;
 use forebay_origin::{Attr, Kind, Location, Origin};
 use forebay_tier::ObjectId;
+use futures::channel::mpsc;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -126,33 +127,44 @@ fn claim(location: &Location, target: &Path) -> Result<(PathBuf, File)> {
 impl Stage {
     /// Gives the number of files.
     async fn run(&self, catalog: &Arc<Catalog>) -> Result<usize> {
-        let (mut names, mut files) = (catalog.walk_names(PathBuf::new(), usize::MAX), Vec::new());
+        let place = async |(path, attr): (PathBuf, Attr)| {
+            let placed = if attr.kind == Kind::File { self.copy(&path, &attr).await } else { self.link(&path).await };
+            placed.map_err(|error| {
+                anyhow!("cannot stage {path:?}: {error:#}; once that is mended, run this again to carry on")
+            })
+        };
+        let (found, files) = mpsc::unbounded();
+        let copying = files.map(Ok).try_for_each_concurrent(FILES_AT_ONCE, place);
+        let (count, ()) = futures::try_join!(self.list(catalog, found), copying)?;
+        fs::remove_dir_all(self.target.join(DRAFTS))?;
+        Ok(count)
+    }
+
+    /// Makes the directories, hands on the files and links, and gives the number of files.
+    async fn list(&self, catalog: &Arc<Catalog>, found: mpsc::UnboundedSender<(PathBuf, Attr)>) -> Result<usize> {
+        let (mut names, mut held, mut count) = (catalog.walk_names(PathBuf::new(), usize::MAX), Vec::new(), 0);
         while let Some((path, attr)) = names.next().await {
             if path.starts_with(DRAFTS) {
                 continue;
             }
             let (attr, place) = (attr.with_context(|| format!("cannot list {path:?}"))?, self.target.join(&path));
+            if attr.kind == Kind::File {
+                count += 1;
+                self.progress.lock().total_bytes += attr.size;
+            }
             match attr.kind {
                 Kind::Directory => {
                     make_directory(&place, attr.mode.unwrap_or(0o777)).with_context(|| cannot_write(&place))?;
                 }
-                Kind::File | Kind::Symlink => files.push((path, attr)),
+                Kind::File | Kind::Symlink if self.source.is_shared() => held.push((path, attr)),
+                Kind::File | Kind::Symlink => found.unbounded_send((path, attr))?,
                 _ => tracing::warn!("leaving out {path:?}, which is not a file, a directory or a link"),
             }
         }
         // Peers that keep to one order want each block at about the same time.
-        files.sort_unstable_by(|(left, _), (right, _)| left.as_os_str().cmp(right.as_os_str()));
-        let regular = || files.iter().filter(|(_, attr)| attr.kind == Kind::File);
-        self.progress.lock().total_bytes = regular().map(|(_, attr)| attr.size).sum();
-        let place = async |(path, attr): &(PathBuf, Attr)| {
-            let placed = if attr.kind == Kind::File { self.copy(path, attr).await } else { self.link(path).await };
-            placed.map_err(|error| {
-                anyhow!("cannot stage {path:?}: {error:#}; once that is mended, run this again to carry on")
-            })
-        };
-        stream::iter(&files).map(Ok).try_for_each_concurrent(FILES_AT_ONCE, place).await?;
-        fs::remove_dir_all(self.target.join(DRAFTS))?;
-        Ok(regular().count())
+        held.sort_unstable_by(|(left, _), (right, _)| left.as_os_str().cmp(right.as_os_str()));
+        held.into_iter().try_for_each(|file| found.unbounded_send(file))?;
+        Ok(count)
     }
 
     fn draft(&self, path: &Path, version: &[u8]) -> PathBuf {
