@@ -134,8 +134,8 @@ class Bench:
             ["xz", "-dc", self.scratch / "xz"],
             rounds=9,
         )
-        ratios.record("pack", ratios.PEER, xz.seconds / pack.seconds)
-        ratios.record("unpack", ratios.PEER, unxz.seconds / unpack.seconds)
+        ratios.record("pack: packing", ratios.PEER, xz.seconds / pack.seconds)
+        ratios.record("pack: unpacking", ratios.PEER, unxz.seconds / unpack.seconds)
         print("| Measure | Result | Target | |\n|---|--:|--:|---|")
         self.at_least("packing, MB/s", graph.stat().st_size / 1e6 / pack.seconds, 200)
         self.at_least("packing, times as fast as `xz -6`", xz.seconds / pack.seconds, 20)

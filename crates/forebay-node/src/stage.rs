@@ -163,7 +163,9 @@ impl Stage {
         }
         // Peers that keep to one order want each block at about the same time.
         held.sort_unstable_by(|(left, _), (right, _)| left.as_os_str().cmp(right.as_os_str()));
-        held.into_iter().try_for_each(|file| found.unbounded_send(file))?;
+        for file in held {
+            found.unbounded_send(file)?;
+        }
         Ok(count)
     }
 
