@@ -135,6 +135,8 @@ fn a_damaged_spool_changes_nothing_unless_it_can_be_read() {
         let expected = if matches!(outcomes[..], [Ok(_)]) { "new and more" } else { "old" };
         assert_eq!(fs::read_to_string(scene.path("file")).unwrap(), expected, "seed {seed}");
         assert_eq!(vault.exists(), expected == "old", "seed {seed}");
+        // A hundred open spools would use up the usual 1,024 descriptors.
+        spool.close(false).unwrap();
     }
 }
 
