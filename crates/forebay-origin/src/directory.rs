@@ -29,7 +29,7 @@ use self::root::Root;
 use self::scan::scan;
 use self::version::Status;
 pub(crate) use self::version::nonce_bytes;
-use crate::{Attr, Entry, Error, Kind, Origin, Result, Traffic, Version, blocking};
+use crate::{Attr, Entry, Error, Kind, Origin, Result, Traffic, blocking};
 
 /// Long enough for an automounter.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(15);
@@ -120,16 +120,8 @@ impl Origin for Directory {
     }
 
     fn read(&self, path: &Path, attr: &Attr, range: Range<u64>) -> BoxStream<'static, Result<Bytes>> {
-        let version = attr.version.clone();
         let range = range.start..range.end.min(attr.size);
-        let reading = Reading {
-            root: self.root.clone(),
-            path: path.to_owned(),
-            version,
-            file_bytes: attr.size,
-            range,
-            file: None,
-        };
+        let reading = Reading { root: self.root.clone(), path: path.to_owned(), attr: attr.clone(), range, file: None };
         stream::try_unfold(reading, |mut reading| async {
             if reading.range.is_empty() {
                 return Ok(None);
@@ -166,8 +158,7 @@ impl Origin for Directory {
 struct Reading {
     root: Arc<Root>,
     path: PathBuf,
-    version: Version,
-    file_bytes: u64,
+    attr: Attr,
     range: Range<u64>,
     file: Option<Arc<OwnedFd>>,
 }
@@ -175,12 +166,12 @@ struct Reading {
 impl Reading {
     fn next_chunk(&mut self) -> Result<Bytes> {
         self.root.meter.requests.add(1);
-        let file = match self.file.take().or_else(|| self.root.lingering.find(&self.path, &self.version)) {
+        let file = match self.file.take().or_else(|| self.root.lingering.find(&self.path, &self.attr.version)) {
             Some(file) => file,
             None => self.root.open_file(&self.path)?.into(),
         };
         let length = (self.range.end - self.range.start).min(CHUNK_SIZE_MAX) as usize;
-        let is_exact = length <= EXACT_BYTES_MAX || self.file_bytes == length as u64;
+        let is_exact = length <= EXACT_BYTES_MAX || self.attr.size == length as u64;
         // Only speed is at stake.
         let _ = rustix::fs::fadvise(&file, 0, None, if is_exact { Advice::Random } else { Advice::Normal });
         let mut chunk = Vec::with_capacity(length);
@@ -192,10 +183,10 @@ impl Reading {
         chunk.truncate(length);
         // A change of any kind moves ctime, so if the version holds now, it held throughout.
         match Status::of(file.as_fd(), "", AtFlags::STATX_FORCE_SYNC) {
-            Ok(status) if status.is(&self.version) => {
+            Ok(status) if status.is(&self.attr.version) => {
                 outcome?;
                 // Pages that were read while the version was unsettled may be another's.
-                if nonce_bytes(&self.version) == 0 {
+                if self.attr.is_settled() {
                     self.root.lingering.keep(&self.path, status, file.clone());
                 }
             }

@@ -37,6 +37,10 @@ impl Query {
         Self { prefix: prefix.into(), is_shallow: true, limit: None, after: None }
     }
 
+    pub fn all_under(prefix: &str) -> Self {
+        Self { is_shallow: false, ..Self::children(prefix) }
+    }
+
     pub fn any_under(prefix: &str) -> Self {
         Self { limit: Some(1), ..Self::children(prefix) }
     }
@@ -77,7 +81,7 @@ pub(crate) trait Service: Writes + 'static {
 
     /// The key and the tag of every object under `prefix`, at any depth.
     async fn keys_under(&self, prefix: &str) -> Result<Vec<(String, String)>> {
-        let (mut keys, mut query) = (Vec::new(), Query { is_shallow: false, ..Query::children(prefix) });
+        let (mut keys, mut query) = (Vec::new(), Query::all_under(prefix));
         loop {
             let page = self.list(&query).await?;
             keys.extend(page.objects.into_iter().filter(|it| it.key.starts_with(prefix)).map(|it| (it.key, it.tag)));

@@ -16,7 +16,7 @@ pub(super) async fn survey(tree: &Arc<Tree>, directory: &Path) -> Result<Vec<(Pa
         return Ok(Vec::new());
     }
     let top = tree.prefix_to_list(directory)?;
-    let query = Query { is_shallow: false, ..Query::children(&top) };
+    let query = Query::all_under(&top);
     let page = if_present(tree.service.list(&query).await, &top)?.unwrap_or_default();
     let listings = whole_directories(&top, page).into_iter().filter_map(|(prefix, page)| {
         let path: PathBuf = Path::new(&prefix[tree.root.len()..]).components().collect();
